@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from boat_ms.engine import primitives as p
 from boat_ms.engine.graph import Node, Op, make, rebuild, rewrite
+from boat_ms.engine.primitives.contraction import CONTRACT
 
 #: The mean over tasks, which all tasks then share. On a shared value it does nothing.
 TASK_MEAN = Op("task_mean")
@@ -13,6 +14,13 @@ TASK_MEAN = Op("task_mean")
 
 def task_mean(x: Node) -> Node:
     return make(TASK_MEAN, (x,), (), x.shape, x.dtype)
+
+
+def _mean(x: Node) -> Node:
+    if x.op is not CONTRACT:
+        return p.mean(x, 0, keep=False)
+    left, right, out = x.params  # the product sums over tasks too, and stores none of theirs
+    return p.contract(x.args[0], x.args[1], left, right, out[1:]) / x.shape[0]
 
 
 def expanded(outputs: Sequence[Node]) -> tuple[Node, ...]:
@@ -34,7 +42,7 @@ def batched(outputs: Sequence[Node], inputs: Mapping[Node, Node]) -> tuple[Node,
     def rule(node: Node, args: Sequence[Node]) -> Node:
         stacked = [new for new, old in zip(args, node.args, strict=True) if new.ndim > old.ndim]
         if node.op is TASK_MEAN:
-            return p.mean(args[0], 0, keep=False) if stacked else args[0]
+            return _mean(args[0]) if stacked else args[0]
         if not stacked:
             return rebuild(node, args)
         if not node.op.mixed:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms.engine import batching, dtypes, primitives
+from boat_ms.engine import batching, dtypes, factoring, primitives
 from boat_ms.engine.codegen.executable import Executable, Value, as_tensor
 from boat_ms.engine.graph import FLOAT, Node, Program, Shape, ordered, placeholder
 from boat_ms.engine.operators import Operators
@@ -199,6 +199,8 @@ def _plan(
         if tasks
     }
     plain = batching.expanded([values[slot] for slot in wanted])
+    if stacked:
+        plain = factoring.factored(plain, stacked, max(tasks for _, tasks in leaves))
     outputs = batching.batched(plain, stacked)
     tasks = [
         new.shape[0] if new.ndim > old.ndim else 0 for new, old in zip(outputs, plain, strict=True)
