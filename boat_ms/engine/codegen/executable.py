@@ -72,7 +72,7 @@ class Executable:
             results: Sequence[Value] = (self._direct or self._through_mindspore)(*used)
         except (RuntimeError, ValueError, IndexError) as error:
             self._run = None  # a graph that has failed cannot run again
-            if "'Gather'" not in str(error) and f") is {fusion.OUT_OF_RANGE}." not in str(error):
+            if not _out_of_range(error):
                 raise
             raise BoatValueError(
                 "An index or a class label is out of range. Check the batch's labels against the "
@@ -98,6 +98,12 @@ class Executable:
             return function
         Executable.compilations += 1
         return compiler.Graph(function, args)
+
+
+def _out_of_range(error: Exception) -> bool:
+    # MindSpore's runtime tells only in words which kernel failed, or what a custom one returned.
+    signs = "'Gather'", f") is {fusion.OUT_OF_RANGE}."
+    return isinstance(error, IndexError) or any(sign in str(error) for sign in signs)
 
 
 def _interpreted(writer: Writer, results: Sequence[str]) -> list[str]:

@@ -61,7 +61,7 @@ class Direct:
         pointers = self._pointers(*addresses, _scratch.address(self._scratch))
         status = self._function(len(pointers), pointers, None, None, None, None, None)
         if status == OUT_OF_RANGE:
-            raise IndexError(f"The status of the graph (all C) is {status}.")
+            raise IndexError("An index is out of range.")
         if status:
             raise MemoryError("A matrix product could not get its working memory.")
         return results
