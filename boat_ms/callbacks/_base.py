@@ -213,6 +213,10 @@ class Callback:
         """Whether anything could run on ``step``, given that the callback takes part in steps."""
         return self._due(step) or self._ignores_schedule()
 
+    def _may_read(self, metric: str) -> bool:
+        """Whether a metric that takes work to compute might be looked at."""
+        return True
+
     def _routes(self) -> frozenset[Route]:
         routes = frozenset(self._handlers)
         events = tuple(Event) if self.events is None else self.events

@@ -125,5 +125,8 @@ class Checkpointer(Callback):
         while numbered and self.keep_last is not None and len(self._saved) > self.keep_last:
             self._path(self._saved.pop(0)).unlink(missing_ok=True)
 
+    def _may_read(self, metric: str) -> bool:
+        return self._monitor is not None and metric == self._monitor.name
+
     def _path(self, step: int) -> Path:
         return self.directory / f"step-{step:08d}.ckpt"

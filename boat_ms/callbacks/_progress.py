@@ -60,7 +60,7 @@ class ProgressBar(Callback):
         if self._bar is None:
             self._open(optimizer, max(optimizer.step_count - self.steps_per_call, 0))
         for name, value in optimizer.metrics.items():
-            if name.endswith("loss") if self.show is None else name in self.show:
+            if self._may_read(name):
                 self._shown[name] = f"{float(value):.4g}"
         self._bar.set_postfix(self._shown, refresh=False)
         self._catch_up(optimizer)
@@ -70,6 +70,9 @@ class ProgressBar(Callback):
         if self._bar is not None:
             self._catch_up(optimizer)
         self.close()
+
+    def _may_read(self, metric: str) -> bool:
+        return metric.endswith("loss") if self.show is None else metric in self.show
 
     def _open(self, optimizer: OptimizerView, step: int) -> None:
         defaults = {"total": optimizer.total_steps, "desc": optimizer.level, "unit": "step"}

@@ -93,6 +93,9 @@ class Scheduler(Callback):
         else:
             getattr(owner, f"set_{self._name}_group")(self.group, value)
 
+    def _may_read(self, metric: str) -> bool:
+        return False
+
     def _set_option(self, owner: Any, value: Any) -> None:
         if not hasattr(owner, self._name) or callable(getattr(owner, self._name)):
             names = [name for name in dir(owner) if not name.startswith("_")]

@@ -79,6 +79,9 @@ class EarlyStopping(Callback):
         self._monitor.load_state_dict(state)
         self._waited, self.stopped_step = state["waited"], state["stopped_step"]
 
+    def _may_read(self, metric: str) -> bool:
+        return metric == self._monitor.name
+
     @handles(Event.STEP_END, Event.EPOCH_END, phase=Phase.OUTER)
     def _check(self, event: Event, phase: Phase, optimizer: OptimizerView) -> None:
         improved = self._monitor.improved(event, optimizer)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms.callbacks import ProgressBar
 from boat_ms.distributed._team import ALONE, Portion
 from boat_ms.engine import array as xp
 from boat_ms.engine import batching, lazy
@@ -90,7 +89,7 @@ def compute(
         raise BoatValueError('Tasks need inner_batches="same": each task has one training batch.')
     outer._require_trainable()
     outer.method.check(outer._setup(tasks=tasks))
-    detailed = real and any(not isinstance(c, ProgressBar) for c in outer.callbacks)
+    detailed = real and any(c._may_read(name) for c in outer.callbacks for name in _DETAILS)
     team, portion, first_step = outer._team, None, inner.step_count
     if team.several:
         every = [*outer._space.parameters, *inner._space.parameters]

@@ -73,6 +73,24 @@ def ridge_findings(method, rate, *, steps=3, outer_rate=0.1, x=None):
     return {finding.cause: finding.message for finding in flow.analyzer.get_stats().findings}
 
 
+@pytest.mark.parametrize("name", ["outer_loss", "inner_residual"])
+def test_the_costly_figures_are_computed_only_if_a_callback_may_read_them(name, tmp_path):
+    problem = Ridge()
+    inner = boat.InnerOptimizer(
+        problem.model, ridge_loss, nn.SGD([problem.model.w], 0.4), steps=3, check=False
+    )
+    for callback in (
+        cb.ProgressBar(show=[name], disable=True),
+        cb.EarlyStopping(name),
+        cb.Checkpointer(tmp_path, monitor=name),
+    ):
+        callbacks = [callback, cb.Scheduler("inner.lr", [0.4])]
+        stock = nn.SGD([problem.hyper.x], 0.1)
+        outer = boat.OuterOptimizer(problem.hyper, val_loss, stock, inner, callbacks=callbacks)
+        metrics = outer.step(problem.train, problem.val).metrics
+        assert ("inner_residual" in metrics) == (name == "inner_residual")
+
+
 def test_it_names_causes_that_lie_in_the_inner_problem():
     assert ridge_findings(boat.CG(4), 0.4) == {}
     assert "biased" in ridge_findings(boat.CG(4), 0.001)["inner_residual"]
