@@ -35,23 +35,18 @@ def problem(features):
     return boat.OuterOptimizer(hyper, val_loss, adam, inner, method=boat.CG(), constraints=bounds)
 
 
-def main(argv=None):
-    parser = _common.parser(__doc__, "l2_per_feature")
-    parser.add_argument("--steps", type=_common.positive, default=50, help="outer steps")
-    args = _common.start(parser, argv)
+def load(args):
+    """The training, validation and test sets."""
     rng = np.random.default_rng(args.seed)
-    train, val, test = [
+    return [
         (np.c_[x, rng.normal(0, 0.3, (len(x), 192))].astype(np.float32), y)
         for x, y in _common.digits(args, 300, 600)
     ]
 
-    def judge(outer, data):
-        return float(val_loss([Tensor(part) for part in data], None, outer.inner.model))
 
-    learned, begun = problem(256), time.perf_counter()
-    learned.fit([train], [val], steps=args.steps)
-    budget = time.perf_counter() - begun
-
+def compare(args, sets, model, penalties, budget):
+    """Search over one penalty for `budget` seconds, and report both results."""
+    (train, val, test), rng = sets, np.random.default_rng(args.seed)
     search, trials = problem(256), []
     search.evaluate(train, val, steps=200)  # the search gets its compiling for free
     begun = time.perf_counter()
@@ -61,13 +56,23 @@ def main(argv=None):
     ops.assign(search.model.log, ops.ones(256) * min(trials)[1])
     search.inner.adapt(train, steps=200)
 
-    losses = {"per feature": judge(learned, test), "random search": judge(search, test)}
+    models = {"per feature": model, "random search": search.inner.model}
+    losses = {name: float(val_loss([*map(Tensor, test)], None, m)) for name, m in models.items()}
     print(f"Test loss with a penalty per feature ({budget:.1f} s): {losses['per feature']:.4f}")
     print(f"Test loss with the best of {len(trials)} single ones: {losses['random search']:.4f}")
-    log = learned.model.log.asnumpy()
+    log = penalties.log.asnumpy()
     groups = {"pixels": log[:64], "noise": log[64:]}
     plots.histograms(groups, xlabel="logarithm of the learned penalty").savefig(args.output)
     return losses
+
+
+def main(argv=None):
+    parser = _common.parser(__doc__, "l2_per_feature")
+    parser.add_argument("--steps", type=_common.positive, default=50, help="outer steps")
+    args = _common.start(parser, argv)
+    sets, outer, begun = load(args), problem(256), time.perf_counter()
+    outer.fit([sets[0]], [sets[1]], steps=args.steps)
+    return compare(args, sets, outer.inner.model, outer.model, budget=time.perf_counter() - begun)
 
 
 if __name__ == "__main__":

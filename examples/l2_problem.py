@@ -1,30 +1,19 @@
-"""Learn an L2 penalty for each feature through BOAT's `Problem` and two JSON configurations.
+"""The problem of l2_per_feature.py, through BOAT's `Problem` and two JSON configurations.
 
-The data are the 64 pixels of handwritten digits, beside 64 features of pure noise. The penalties
-of the noise should rise, and those of the pixels fall.
+The losses of each iteration are logged beside the plot.
 """
 
-import argparse
+import time
 from pathlib import Path
 
-import mindspore as ms
-import numpy as np
-from mindspore import nn, ops
-from tqdm import trange
+import _common
+import l2_per_feature as native
+from mindspore import Tensor, nn, ops
+from tqdm.auto import trange
 
 import boat_ms as boat
-from boat_ms.datasets import load_digits
 
 CONFIGS = Path(__file__).parent / "configs"
-
-
-class Penalties(nn.Cell):
-    def __init__(self, features):
-        super().__init__()
-        self.logs = ms.Parameter(ops.zeros(features))
-
-    def construct(self):
-        return ops.exp(self.logs)
 
 
 def upper_loss(feed, upper_model, lower_model):
@@ -32,50 +21,33 @@ def upper_loss(feed, upper_model, lower_model):
 
 
 def lower_loss(feed, upper_model, lower_model, scale):
-    penalty = 0.5 * scale * (upper_model() * lower_model.weight**2).sum()
+    penalty = scale * (ops.exp(upper_model.log) * lower_model.weight**2).sum()
     return upper_loss(feed, upper_model, lower_model) + penalty
 
 
-def load_feeds(seed):
-    """300 training, 600 validation and 897 test samples."""
-    random, (pixels, labels) = np.random.default_rng(seed), load_digits()
-    noise = random.normal(0, 0.3, pixels.shape)
-    data = np.hstack([(pixels - pixels.mean()) / 16, noise]).astype(np.float32)
-    parts = np.split(random.permutation(len(labels)), [300, 900])
-    return [{"data": ms.Tensor(data[rows]), "target": ms.Tensor(labels[rows])} for rows in parts]
-
-
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = _common.parser(__doc__, "l2_problem")
     parser.add_argument("--config", default=CONFIGS / "l2_boat.json", help="the methods, as JSON")
-    parser.add_argument("--seed", type=int, default=0, help="seeds the split and the noise")
-    parser.add_argument("--quick", action="store_true", help="10 iterations instead of 100")
-    parser.add_argument("--output", type=Path, default="l2_problem.png", help="the plot")
-    args = parser.parse_args(argv)
+    args = _common.start(parser, argv)
+    sets = native.load(args)
+    train, val = ({"data": Tensor(x), "target": Tensor(y)} for x, y in sets[:2])
 
-    train, validation, test = load_feeds(args.seed)
-    lower, upper = nn.Dense(128, 10, weight_init="zeros", has_bias=False), Penalties(128)
+    lower, upper = nn.Dense(256, 10, "zeros", "zeros"), native.Penalties(256)
     problem = boat.Problem(
         args.config,
         CONFIGS / "l2_losses.json",
         lower_level_model=lower,
         upper_level_model=upper,
-        lower_level_opt=nn.SGD(lower.trainable_params(), 1.0),
-        upper_level_opt=nn.Adam(upper.trainable_params(), 0.05),
+        lower_level_opt=nn.SGD(lower.trainable_params(), 0.5, momentum=0.9),
+        upper_level_opt=nn.Adam(upper.trainable_params(), 0.1),
         loss_log_path=args.output.with_suffix(".json"),
     )
+    begun = time.perf_counter()
     problem.build_ll_solver().build_ul_solver()
-
-    for iteration in (bar := trange(10 if args.quick else 100)):
-        loss, _ = problem.run_iter(train, validation, current_iter=iteration)
-        bar.set_postfix_str(f"validation loss {loss:.4f}", refresh=False)
-    problem.plot_losses()
-    args.output.with_name("loss_curve.png").replace(args.output)
-
-    logs = upper.logs.asnumpy()
-    print(f"mean log-penalty: pixels {logs[:64].mean():.2f}, noise {logs[64:].mean():.2f}")
-    print(f"test loss {float(upper_loss(test, upper, lower)):.4f}")
-    print(f"plot in {args.output}, log in {problem.loss_log_path}")
+    for iteration in (bar := trange(50, unit="step")):
+        loss, _ = problem.run_iter(train, val, current_iter=iteration)
+        bar.set_postfix(validation=f"{loss:.4f}", refresh=False)
+    return native.compare(args, sets, lower, upper, budget=time.perf_counter() - begun)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The demo, and the quick mode of every example, in one process."""
 
 import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +52,14 @@ def test_quick_mode(example, name, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
 
-@pytest.mark.parametrize("name", CLAIMS)
+def test_the_json_form_of_the_l2_example_beats_random_search_and_keeps_a_log(example, tmp_path):
+    assert CLAIMS["l2_per_feature"](example("l2_problem", "--quick", "--tuning"))
+    log = json.loads((tmp_path / "l2_problem.json").read_text())
+    assert log[-1]["ul_loss"] < log[1]["ul_loss"]
+    assert is_picture(tmp_path / "l2_problem.png")
+
+
+@pytest.mark.parametrize("name", [*CLAIMS, "l2_problem"])
 def test_help(example, name, capsys):
     with pytest.raises(SystemExit, match="0"):
         example(name, "--help")
