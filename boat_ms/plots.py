@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from boat_ms import _options
 from boat_ms.datasets._checks import as_array
-from boat_ms.errors import BoatImportError, BoatValueError
+from boat_ms.errors import BoatImportError, BoatTypeError, BoatValueError
 
 __all__ = ["curves", "histograms", "images"]
 
@@ -48,6 +48,8 @@ def curves(
             raise BoatValueError(f"{name!r} has {len(values)} values, but x has shape {at.shape}.")
         lines += axes.plot(at, values, marker="." if len(values) < 30 else "")
     axes.set(xlabel=xlabel, ylabel=ylabel, title=title)
+    if x is None:
+        axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
     axes.legend(lines, list(series))
     return _literal(figure)
@@ -62,7 +64,7 @@ def histograms(
         >>> from boat_ms import plots
         >>> figure = plots.histograms({"right": [0.9, 0.8], "wrong": [0.1]}, xlabel="weight")
     """
-    vectors = _vectors(groups)
+    vectors = _vectors(groups, matrices=True)
     every = np.concatenate(list(vectors.values()))
     if not np.isfinite(every).all():
         raise BoatValueError("A histogram cannot show a NaN or an infinity. Leave them out.")
@@ -81,7 +83,8 @@ def images(
     """A sheet of pictures, each scaled to its own range.
 
     Args:
-        pictures: ``[n, H, W]``, or ``[n, C, H, W]`` with one or three channels.
+        pictures: ``[n, H, W]``, or ``[n, C, H, W]`` with one or three channels. The channels may
+            also come last.
         captions: One for each picture, or none.
         columns: Pictures in a row.
         title: The heading.
@@ -91,8 +94,10 @@ def images(
         >>> pixels, labels = datasets.load_digits()
         >>> figure = plots.images(pixels[:10].reshape(10, 8, 8), labels[:10])
     """
-    stack = as_array(pictures, "pictures").astype(float)
+    stack = _numbers(pictures, "pictures")
     stack = stack[:, None] if stack.ndim == 3 else stack
+    if stack.ndim == 4 and stack.shape[1] not in (1, 3) and stack.shape[3] in (1, 3):
+        stack = np.moveaxis(stack, 3, 1)
     if stack.ndim != 4 or stack.shape[1] not in (1, 3) or not stack.size:
         raise BoatValueError(
             f"pictures must be [n, H, W], [n, 1, H, W] or [n, 3, H, W], not {np.shape(pictures)}."
@@ -118,10 +123,21 @@ def _figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def _vectors(named: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+def _vectors(named: Mapping[str, ArrayLike], *, matrices: bool = False) -> dict[str, np.ndarray]:
     if not isinstance(named, Mapping) or not named:
         raise BoatValueError('Give the values by name, as in {"loss": history["outer_loss"]}.')
-    return {name: as_array(values, repr(name)).ravel() for name, values in named.items()}
+    vectors = {name: _numbers(values, repr(name)) for name, values in named.items()}
+    for name, values in vectors.items():
+        if not matrices and values.squeeze().ndim > 1:
+            raise BoatValueError(f"{name!r} has the shape {values.shape}. Name each line apart.")
+    return {name: values.ravel() for name, values in vectors.items()}
+
+
+def _numbers(values: ArrayLike, name: str) -> np.ndarray:
+    array = as_array(values, name)
+    if array.dtype.kind not in "biuf":
+        raise BoatTypeError(f'{name} must hold numbers, as `history["outer_loss"]` does.')
+    return array.astype(float)
 
 
 def _literal(figure: Any) -> Any:

@@ -28,8 +28,21 @@ class _Sampler(ABC):
     def __iter__(self) -> Iterator[tuple[Tasks, Tasks]]:
         return map(self.batch, itertools.islice(itertools.count(), self._batches))
 
+    def __len__(self) -> int:
+        if self._batches is None:
+            raise BoatTypeError("This sampler never ends. Give it `batches=` for a length.")
+        return self._batches
+
+    def __bool__(self) -> bool:
+        return True
+
     @abstractmethod
     def _draw(self, rng: np.random.Generator) -> tuple[Tasks, Tasks]: ...
+
+
+def is_endless(data: object) -> bool:
+    """Whether this is a sampler whose pass has no end."""
+    return isinstance(data, _Sampler) and data._batches is None
 
 
 class FewShotTasks(_Sampler):
@@ -158,9 +171,14 @@ class SinusoidTasks(_Sampler):
 
 def _flat_examples(images: ArrayLike, labels: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
     """All examples along one axis, and the class of each."""
+    if isinstance(images, tuple) and len(images) == 2 and np.ndim(images[1]) == 1:
+        raise BoatTypeError("Pass the arrays one by one: `FewShotTasks(images, labels)`.")
     data = as_array(images, "images")
     if data.dtype.kind not in "biuf":
-        raise BoatTypeError(f"images must be an array of numbers, got {type(images).__name__}.")
+        hint = " Pass its `images`." if hasattr(images, "images") else ""
+        raise BoatTypeError(
+            f"images must be an array of numbers, got {type(images).__name__}.{hint}"
+        )
     if data.ndim < (3 if labels is None else 2):
         raise BoatValueError(
             "images must be [classes, examples, ...], or [examples, ...] with labels, "

@@ -34,6 +34,8 @@ class Batches:
     """
 
     def __init__(self, *arrays: Any, size: int = 256, seed: int = 0) -> None:
+        if any(isinstance(array, tuple) and any(map(is_data, array)) for array in arrays):
+            raise BoatTypeError("Pass the arrays one by one: `Batches(inputs, labels)`.")
         self._arrays = [as_array(array, "Each array") for array in arrays]
         lengths = {array.shape[:1] for array in self._arrays}
         if len(lengths) != 1 or lengths & {(), (0,)}:

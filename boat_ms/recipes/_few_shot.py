@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from boat_ms import _options
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods import CG, IMAML, FirstOrder, Method, Reptile, Unroll
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.outer import OuterOptimizer
+from boat_ms.recipes._base import Recipe, refuse
+from boat_ms.recipes._modes import predicting, without_dropout
 from boat_ms.recipes._supervised import (
     FLOATS,
     Criterion,
@@ -69,13 +72,23 @@ class Score:
         return f"{self.mean:.4f} ± {self.interval:.4f}"
 
 
-class FewShotLearner(OuterOptimizer):
+class _Predictor(InnerOptimizer):
+    @contextlib.contextmanager
+    def adapted(self, batch: Any, *, steps: int | None = None) -> Iterator[Any]:
+        """The adapted model, in the modes in which ``score`` judges it."""
+        # Tasks never move the running statistics, so predicting by them would be noise.
+        own = self._batch_norm == "batch"
+        with super().adapted(batch, steps=steps) as model, predicting(model, batch_statistics=own):
+            yield model
+
+
+class FewShotLearner(Recipe):
     """Learns an initialisation from which a few steps on a few examples solve a new task.
 
     Call ``fit(sampler, steps=...)`` with a sampler from :mod:`boat_ms.datasets`, or any re-iterable
     of ``(support, query)``: two :class:`~boat_ms.Tasks` of ``(inputs, targets)``. Then
-    :meth:`score` it, or predict inside ``with learner.inner.adapted(support):``. BatchNorm uses
-    each batch's own statistics, as in the papers, so call ``model.set_train()`` to predict.
+    :meth:`score` it, or predict inside ``with learner.inner.adapted(support):``. Both predict
+    with dropout off. BatchNorm always uses each batch's own statistics, as in the papers.
 
     Args:
         model: The Cell. It is changed.
@@ -91,7 +104,8 @@ class FewShotLearner(OuterOptimizer):
         inner_lr: The rate of the inner SGD. Regression usually needs about 0.01.
         inner_steps: By default 1; but 5 for ANIL and Reptile, and 10 for iMAML.
         outer_lr: Adam's rate: a number, a list with one for each step, or a schedule.
-        head: For ANIL, the Cell to adapt. By default, the last one that has trainable parameters.
+        head: For ANIL, the Cell to adapt. By default, the last layer defined that has a weight
+            matrix or kernel.
         method: In place of the algorithm's own, as in ``IMAML(proximal=0.5)``.
         callbacks: Callbacks for the outer steps.
         **inner_options: Passed to :class:`~boat_ms.InnerOptimizer`.
@@ -107,6 +121,8 @@ class FewShotLearner(OuterOptimizer):
         >>> learner.score(test, tasks=100).mean < before.mean
         True
     """
+
+    _rate_argument = "`inner_lr`"
 
     def __init__(
         self,
@@ -125,11 +141,15 @@ class FewShotLearner(OuterOptimizer):
         own_method, own_steps = _ALGORITHMS[_options.choice("algorithm", algorithm, *_ALGORITHMS)]
         if head is not None and algorithm != "anil":
             raise BoatValueError(f'`head` is for "anil"; {algorithm!r} adapts the whole model.')
+        refuse(inner_options, steps="inner_steps")
+        if isinstance(outer_lr, Real | str):
+            outer_lr = _options.number("outer_lr", outer_lr, positive=True)
         rate = _options.number("inner_lr", inner_lr, positive=True)
         learned, fit = trainable(model), mean_loss(loss)
         adapted = _head(model, head) if algorithm == "anil" else list(learned)
         options = {"batch_norm": "batch", **inner_options}
         if algorithm == "meta-sgd":
+            refuse(inner_options, learning_rate="inner_lr")
             rates = holder((np.full(q.shape, rate) for q in adapted), "inner_rate")
             options["learning_rate"] = list(rates.values)
             learned += rates.values
@@ -138,11 +158,11 @@ class FewShotLearner(OuterOptimizer):
             model,
             fit,
             adam(learned, outer_lr),
-            InnerOptimizer(model, fit, nn.SGD(adapted, rate), steps=steps, **options),
+            _Predictor(model, fit, nn.SGD(adapted, rate), steps=steps, **options),
             method=own_method() if method is None else method,
             callbacks=callbacks,
         )
-        self._judges: dict[Any, Any] = {None: _accuracy_or(fit)}
+        self._judges: dict[Any, Any] = {None: without_dropout(_accuracy_or(fit))}
 
     def score(
         self,
@@ -163,7 +183,7 @@ class FewShotLearner(OuterOptimizer):
         """
         wanted = _options.count("tasks", tasks, 1)
         if metric not in self._judges:  # the same function each time, so that it is traced once
-            self._judges[metric] = mean_loss(metric)
+            self._judges[metric] = without_dropout(mean_loss(metric, "metric"))
         values = itertools.chain.from_iterable(
             self.evaluate(*_pair(item), steps=steps, metric=self._judges[metric])
             for item in sampler
@@ -185,16 +205,18 @@ def _pair(item: Any) -> Sequence[Tasks]:
 
 def _accuracy_or(loss: Any) -> Any:
     def judge(batch: Any, hyper: Any, model: Any) -> Tensor:
-        regression = batch[-1].dtype in FLOATS
-        return (loss if regression else mean_loss(accuracy))(batch, hyper, model)
+        targets = batch[-1] if isinstance(batch, tuple | list) else None
+        classes = isinstance(targets, Tensor) and targets.dtype not in FLOATS
+        return (mean_loss(accuracy) if classes else loss)(batch, hyper, model)
 
     return judge
 
 
 def _head(model: nn.Cell, head: nn.Cell | None) -> list[Parameter]:
     if head is None:
-        cells = [cell for _, cell in model.cells_and_names()]
-        return list([own for c in cells if (own := c.trainable_params(recurse=False))][-1])
+        layers = [p for _, c in model.cells_and_names() if (p := c.trainable_params(recurse=False))]
+        # A final normalization or PReLU is not the head.
+        return list(([p for p in layers if any(q.ndim > 1 for q in p)] or layers)[-1])
     own = {id(q) for q in model.trainable_params()}
     found = head.trainable_params() if isinstance(head, nn.Cell) else []
     if not found or not all(id(q) in own for q in found):

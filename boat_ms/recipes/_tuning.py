@@ -15,7 +15,8 @@ from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.level import unique_names
-from boat_ms.optimizers.outer import OuterOptimizer
+from boat_ms.recipes._base import Recipe, refuse
+from boat_ms.recipes._modes import without_dropout
 from boat_ms.recipes._supervised import Criterion, adam, holder, mean_loss, trainable
 
 
@@ -43,11 +44,12 @@ class _Logarithms:
         return adam(self.cell.trainable_params(), rate, beta2=0.99, eps=1e-12)
 
 
-class WeightDecayTuner(OuterOptimizer):
+class WeightDecayTuner(Recipe):
     """Trains a model while it learns the L2 penalty ``sum(decay * weight ** 2) / 2``.
 
     Call ``fit(train_batches, validation_batches, steps=...)`` with batches of
     ``(inputs, targets)``. Parameters with fewer than two axes, such as biases, get no penalty.
+    The validation loss is taken with dropout off.
 
     Lorraine et al. 2020, *Optimizing Millions of Hyperparameters by Implicit Differentiation*.
 
@@ -93,6 +95,7 @@ class WeightDecayTuner(OuterOptimizer):
         callbacks: Iterable[Any] | None = None,
         **inner_options: Any,
     ) -> None:
+        refuse(inner_options, steps="inner_steps")
         parameters, fit = trainable(model, inner_optimizer), mean_loss(loss)
         weights = [q for q in parameters if q.ndim > 1] or parameters
         self._decays = decays = _Logarithms(weights, per, initial, "log_decay")
@@ -107,7 +110,7 @@ class WeightDecayTuner(OuterOptimizer):
             inner_optimizer = nn.SGD(parameters, 0.05, momentum=0.9)
         super().__init__(
             decays.cell,
-            fit,
+            without_dropout(fit),
             decays.optimizer(outer_lr),
             InnerOptimizer(model, penalised, inner_optimizer, steps=inner_steps, **inner_options),
             method=Unroll() if method is None else method,
@@ -120,13 +123,14 @@ class WeightDecayTuner(OuterOptimizer):
         return self._decays.by_name()
 
 
-class LearningRateTuner(OuterOptimizer):
+class LearningRateTuner(Recipe):
     """Learns the rates at which ``inner_steps`` steps give the lowest validation loss.
 
     Call ``fit(train_batches, validation_batches, steps=...)`` with batches of
     ``(inputs, targets)``, and ``inner_batches="fresh"`` for minibatches. Each outer step trains
     from the model's first values again, and leaves the result in the model. The rates suit that
-    number of steps: a much longer run usually wants others.
+    number of steps: a much longer run usually wants others. The validation loss is taken with
+    dropout off.
 
     Maclaurin et al. 2015, *Gradient-based Hyperparameter Optimization through Reversible Learning*.
 
@@ -155,6 +159,8 @@ class LearningRateTuner(OuterOptimizer):
         True
     """
 
+    _rate_argument = "`initial`"
+
     def __init__(
         self,
         model: nn.Cell,
@@ -169,6 +175,7 @@ class LearningRateTuner(OuterOptimizer):
         callbacks: Iterable[Any] | None = None,
         **inner_options: Any,
     ) -> None:
+        refuse(inner_options, steps="inner_steps", learning_rate="initial")
         parameters, fit = trainable(model, inner_optimizer), mean_loss(loss)
         self._rates = rates = _Logarithms(parameters, per, initial, "log_rate")
         if inner_optimizer is None:
@@ -183,7 +190,12 @@ class LearningRateTuner(OuterOptimizer):
         )
         method = Unroll() if method is None else method
         super().__init__(
-            rates.cell, fit, rates.optimizer(outer_lr), inner, method=method, callbacks=callbacks
+            rates.cell,
+            without_dropout(fit),
+            rates.optimizer(outer_lr),
+            inner,
+            method=method,
+            callbacks=callbacks,
         )
 
     def rates(self) -> dict[str, np.ndarray]:

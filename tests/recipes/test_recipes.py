@@ -179,6 +179,59 @@ def test_tuners_share_settings_as_asked_and_follow_the_optimizer():
     ]
 
 
+def loss_at_the_start(model, batch, **options):
+    tuner = recipes.WeightDecayTuner(model, mode="eager", check=False, **options)
+    return tuner.evaluate(batch, batch, steps=0)[0]
+
+
+@pytest.mark.parametrize("loss", [None, nn.MSELoss(), ops.mse_loss])
+def test_flat_targets_meet_their_own_outputs_also_in_a_float64_pipeline(loss):
+    batch = Tensor(XV, ms.float64), Tensor(YV, ms.float64)
+    assert loss_at_the_start(linear(), batch, loss=loss) == pytest.approx(val_error(W), 1e-5)
+
+
+def test_stock_cross_entropy_takes_int64_labels():
+    model = linear(3)
+    expected = -np.log(softmax(X @ model.weight.asnumpy().T)[range(12), LABELS]).mean()
+    found = loss_at_the_start(model, (X, LABELS), loss=nn.CrossEntropyLoss())
+    assert found == pytest.approx(expected, 1e-5)
+
+
+def test_integer_inputs_reach_the_model_as_they_are():
+    model = nn.Embedding(3, 1, embedding_table=Tensor([[1.0], [2.0], [3.0]]))
+    assert loss_at_the_start(model, (np.arange(3), np.ones(3))) == pytest.approx(5 / 3)
+
+
+@pytest.mark.parametrize("recipe", [recipes.WeightDecayTuner, recipes.LearningRateTuner])
+def test_a_tuner_validates_without_dropout(recipe):
+    model = nn.SequentialCell(linear(), nn.Dropout(p=0.5)).set_train()
+    found = recipe(model).evaluate((X, Y), (XV, YV), steps=0)
+    assert found == pytest.approx([val_error(W)], 1e-5) and model[1].training
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.Dropout(p=0.5), lambda: nn.BatchNorm1d(1)])
+def test_a_layer_whose_mode_nobody_set_is_reported(layer, recwarn):
+    def step(model):
+        recipes.WeightDecayTuner(model, inner_steps=1, check=False).step((X, Y), (XV, YV))
+
+    step(nn.SequentialCell(linear(), layer()).set_train(False))
+    assert not [w for w in recwarn if issubclass(w.category, boat.BoatWarning)]
+    with pytest.warns(boat.BoatWarning, match="set_train") as caught:
+        step(nn.SequentialCell(linear(), layer()))
+    assert caught.pop(boat.BoatWarning).filename == __file__
+
+
+def test_a_tuner_resumes_exactly_on_batches_that_were_read_before(tmp_path):
+    data = recipes.Batches(X, Y, size=6), recipes.Batches(XV, YV, size=6)
+    first, second = (recipes.WeightDecayTuner(linear(), inner_steps=1, check=False) for _ in "12")
+    first.fit(*data, steps=3, progress=False)
+    first.save(tmp_path / "run.ckpt")
+    expected = first.fit(*data, steps=3, progress=False)["outer_loss"]
+    for tuner in first, second:
+        tuner.load(tmp_path / "run.ckpt")
+        assert tuner.fit(*data, steps=3, progress=False)["outer_loss"] == expected
+
+
 class TestFewShot:
     TASKS = boat.Tasks([(X, Y)] * 2), boat.Tasks([(XV, YV)] * 2)
 
@@ -206,6 +259,27 @@ class TestFewShot:
             assert learner.inner.parameter_names == names
             assert len(learner.trainable_variables()) == 4
 
+    def test_anil_passes_over_a_final_normalization(self):
+        model = nn.SequentialCell(linear(3), nn.BatchNorm1d(3))
+        assert recipes.FewShotLearner(model, "anil").inner.parameter_names == ["0.weight"]
+
+    @pytest.mark.parametrize("training", [False, True])
+    def test_predictions_use_the_batchs_statistics_and_no_dropout(self, training):
+        model = nn.SequentialCell(linear(), nn.BatchNorm1d(1), nn.Dropout(p=0.5))
+        learner = recipes.FewShotLearner(model.set_train(training), check=False)
+        expected = (XV @ W - (XV @ W).mean()) / np.sqrt((XV @ W).var() + 1e-5)
+        with learner.inner.adapted((X, Y), steps=0):
+            np.testing.assert_allclose(model(Tensor(XV)).asnumpy()[:, 0], expected, atol=1e-5)
+        score = learner.score([self.TASKS], steps=0)
+        assert score.mean == pytest.approx(np.mean((expected - YV) ** 2), 1e-4)
+        assert [layer.training for layer in model] == [training] * 3
+        assert model[1].moving_mean.tolist() == [0]
+
+    def test_a_metric_may_be_a_comparison(self):
+        learner = recipes.FewShotLearner(linear(), check=False)
+        score = learner.score([self.TASKS], steps=0, metric=lambda out, y: out[:, 0] > y)
+        assert score.mean == pytest.approx(np.mean(XV @ W > YV))
+
     def test_score_is_the_loss_of_a_regression(self):
         learner = recipes.FewShotLearner(linear(), check=False)
         score = learner.score([self.TASKS] * 3, tasks=5, steps=2)
@@ -225,9 +299,34 @@ class TestFewShot:
         assert recipes.Score(np.ones(1)).interval == np.inf
 
 
+def fit_sinusoids(**options):
+    recipes.FewShotLearner(linear()).fit(datasets.SinusoidTasks(), **options)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: fit_sinusoids(epochs=1), "never ends"),
+        (lambda: fit_sinusoids(steps=1, validation=datasets.SinusoidTasks()), "never ends"),
+        (lambda: loss_at_the_start(linear(), (X.astype(np.uint8), Y)), "UInt8. Give it float32"),
+        (lambda: loss_at_the_start(linear(3), (X, LABELS.tolist())), "Convert a list"),
+        (lambda: loss_at_the_start(linear(), (X, Y), loss=lambda a, b: a - b), "broadcast"),
+        (lambda: loss_at_the_start(linear(), (X, Y), steps=3), "inner_steps"),
+        (
+            lambda: loss_at_the_start(
+                linear(), (X, Y), inner_optimizer=nn.SGD(linear().trainable_params())
+            ),
+            "no parameter of this model",
+        ),
+        (
+            lambda: recipes.LearningRateTuner(linear(), mode="eager").step((1e20 * X, Y), (X, Y)),
+            "lower rate with `initial`",
+        ),
+        (lambda: recipes.FewShotLearner(linear(), outer_lr=-1), "outer_lr"),
+        (lambda: recipes.Batches((Y, YV)), "one by one"),
+        (lambda: datasets.FewShotTasks((X, LABELS)), "one by one"),
+        (lambda: plots.curves({"a": X}), "each line"),
+        (lambda: plots.histograms({"a": ["x"]}), "numbers"),
         (lambda: recipes.FewShotLearner(nn.Dense), "instance of"),
         (lambda: recipes.FewShotLearner(nn.ReLU()), "no trainable"),
         (lambda: recipes.FewShotLearner(linear(), "MAML"), "'maml'"),
@@ -262,6 +361,18 @@ def test_batches_have_one_size_and_cover_every_sample_in_a_new_order(seed):
     assert len(first) == len(batches) and first.shape[2] <= size
     assert set(first[:, 0].ravel()) == set(range(count)) and (first[:, 0] == -first[:, 1]).all()
     assert (first != second).any()
+
+
+def test_a_sampler_has_a_length_only_if_it_ends():
+    assert len(datasets.SinusoidTasks(batches=3)) == 3 and datasets.SinusoidTasks()
+    with pytest.raises(boat.BoatError, match="never ends"):
+        len(datasets.SinusoidTasks())
+
+
+def test_pictures_may_have_their_channels_last():
+    picture = np.linspace(0, 1, 24).reshape(2, 4, 3)
+    for given in picture, np.moveaxis(picture, -1, 0):
+        np.testing.assert_allclose(plots.images(given[None]).axes[0].images[0].get_array(), picture)
 
 
 def test_plots_show_their_data_and_keep_names_as_text(tmp_path):
