@@ -15,7 +15,8 @@ import mindspore as ms
 
 DOCS = Path(__file__).resolve().parent
 FIGURES = DOCS / "_figures"
-PAGES = [DOCS.parent / "README.md", DOCS / "quickstart.md", DOCS / "recipes.md"]
+PAGES = [DOCS.parent / "README.md"]
+PAGES += [DOCS / f"{name}.md" for name in ("quickstart", "recipes", "datasets", "from_boat")]
 PAGES += sorted(DOCS.glob("tutorials/*.md"))
 
 

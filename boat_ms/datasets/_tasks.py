@@ -22,7 +22,7 @@ class _Sampler(ABC):
 
     def batch(self, index: int) -> tuple[Tasks, Tasks]:
         """The support sets and query sets that iteration yields at ``index``."""
-        # A generator per batch lets a resumed run start anywhere without replaying.
+        # A generator per batch gives any batch without drawing those before it.
         return self._draw(np.random.default_rng([self._seed, whole_number(index, "index", 0)]))
 
     def __iter__(self) -> Iterator[tuple[Tasks, Tasks]]:
