@@ -155,6 +155,15 @@ class TestFashionMnist:
         with pytest.raises(BoatValueError, match="split"):
             load_fashion_mnist(tmp_path, split="val")
 
+    def test_a_label_of_no_class_is_damage(self, tmp_path):
+        with pytest.raises(BoatValueError, match=f"{LABELS_FILE} is damaged.*label 10"):
+            load_fashion_mnist(write(tmp_path, {**FASHION, LABELS_FILE: idx(LABELS + 1)}))
+
+    def test_the_root_must_be_a_folder(self, tmp_path):
+        for root, reason in (write(tmp_path, FASHION) / IMAGES_FILE, "is a file"), (3, "a path"):
+            with pytest.raises(BoatError, match=reason):
+                load_fashion_mnist(root)
+
 
 class TestDownload:
     def test_the_cache_is_filled_once(self, server):

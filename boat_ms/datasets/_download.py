@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 from tqdm import tqdm
 
-from boat_ms.errors import BoatFileNotFoundError
+from boat_ms.errors import BoatFileNotFoundError, BoatTypeError
 
 __all__ = ["atomic_write", "data_folder", "fetch_missing"]
 
@@ -23,6 +23,8 @@ _TIMEOUT_SECONDS = 30
 def data_folder(root: str | os.PathLike[str] | None, name: str) -> Path:
     """The folder the user named, else the cache folder of the data set ``name``."""
     if root is not None:
+        if not isinstance(root, str | os.PathLike):
+            raise BoatTypeError(f"root must be a path, not {root!r}.")
         return Path(root).expanduser()
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("BOAT_MS_DATA") or caches / "boat_ms").expanduser() / name

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from boat_ms import _options
 from boat_ms.datasets._download import data_folder, fetch_missing
 from boat_ms.errors import BoatValueError
 
@@ -49,9 +50,10 @@ def load_fashion_mnist(
         BoatFileNotFoundError: If files are missing; it says which to put where.
         BoatValueError: If a file is damaged.
     """
-    if split not in _PREFIXES:
-        raise BoatValueError(f"split must be 'train' or 'test', got {split!r}.")
+    _options.choice("split", split, *_PREFIXES)
     folder = data_folder(root, "fashion-mnist")
+    if folder.is_file():
+        raise BoatValueError(f"{folder} is a file. Name the folder that holds the IDX files.")
     names = [f"{_PREFIXES[split]}-{part}-ubyte.gz" for part in ("images-idx3", "labels-idx1")]
     fetch_missing(
         folder,
@@ -66,6 +68,8 @@ def load_fashion_mnist(
             f"{folder} has {len(images)} {split} images but {len(labels)} labels. "
             "Replace both files."
         )
+    if (labels > 9).any():
+        raise _damaged(_locate(folder, names[1]), f"it has the label {labels.max()}")
     return images.copy(), labels.astype(np.int32)
 
 
@@ -74,20 +78,21 @@ def _locate(folder: Path, name: str) -> Path:
     return plain if plain.is_file() else folder / name
 
 
-def _read_idx(path: Path, axes: int) -> np.ndarray:
-    def damaged(reason: object) -> BoatValueError:
-        return BoatValueError(f"{path} is damaged ({reason}). Delete it and fetch it again.")
+def _damaged(path: Path, reason: object) -> BoatValueError:
+    return BoatValueError(f"{path} is damaged ({reason}). Delete it and fetch it again.")
 
+
+def _read_idx(path: Path, axes: int) -> np.ndarray:
     content = path.read_bytes()
     if content.startswith(_GZIP_MAGIC):  # not by name: browsers unpack files and keep the .gz
         try:
             content = gzip.decompress(content)
         except (OSError, EOFError, zlib.error) as error:
-            raise damaged(error) from error
+            raise _damaged(path, error) from error
     start = 4 + 4 * axes
     if len(content) < start or content[:4] != bytes([0, 0, _UNSIGNED_BYTE, axes]):
-        raise damaged(f"it is not a {axes}-dimensional IDX file of bytes")
+        raise _damaged(path, f"it is not a {axes}-dimensional IDX file of bytes")
     shape = struct.unpack_from(f">{axes}I", content, 4)
     if len(content) - start != math.prod(shape):
-        raise damaged(f"it has {len(content) - start} values for the shape {shape}")
+        raise _damaged(path, f"it has {len(content) - start} values for the shape {shape}")
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
