@@ -30,8 +30,8 @@ def curves(
     """A line for each named series.
 
     Args:
-        series: Values by name, such as ``{"outer loss": history["outer_loss"]}``.
-        x: Where the values lie. By default at 1, 2, ...
+        series (Mapping[str, ArrayLike]): Values by name: ``{"loss": history["outer_loss"]}``.
+        x (ArrayLike | None): Where the values lie. By default at 1, 2, ...
         xlabel: The name of the horizontal axis.
         ylabel: The name of the vertical axis.
         title: The heading.

@@ -1,5 +1,7 @@
 """Label noise, for trying out methods that find it."""
 
+from __future__ import annotations
+
 from numbers import Real
 
 import numpy as np

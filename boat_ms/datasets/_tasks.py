@@ -1,5 +1,7 @@
 """Seeded samplers of few-shot tasks."""
 
+from __future__ import annotations
+
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
