@@ -101,7 +101,8 @@ class FewShotLearner(Recipe):
             - ``"reptile"``, which moves towards the adapted weights (Nichol et al. 2018).
         loss: ``loss(outputs, targets)``. By default cross entropy for integer targets, and squared
             error for floats.
-        inner_lr: The rate of the inner SGD. Regression usually needs about 0.01.
+        inner_lr: The rate of the inner SGD. Regression usually needs about 0.01, and iMAML on a
+            convolutional network with BatchNorm about 0.02.
         inner_steps: By default 1; but 5 for ANIL and Reptile, and 10 for iMAML.
         outer_lr: Adam's rate: a number, a list with one for each step, or a schedule.
         head: For ANIL, the Cell to adapt. By default, the last layer defined that has a weight
