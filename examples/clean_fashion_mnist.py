@@ -1,7 +1,8 @@
 """Hyper-cleaning Fashion-MNIST (the experiment of Liu et al. 2021).
 
 Half of 5,000 training labels are wrong, and 5,000 trusted samples tell which.
---quick uses the bundled digits in their place.
+--quick uses the bundled digits in their place. --paper treats the data as the authors do: plain
+pixels, a "corrupted" label that may be right by chance, and a test set from the training file.
 """
 
 from pathlib import Path
@@ -14,6 +15,17 @@ import boat_ms as boat
 from boat_ms import datasets, plots, recipes
 
 
+class TwoLayers(nn.Cell):
+    """The paper's linear model. Multiplying its two matrices first saves most of the work."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.first, self.second = nn.Dense(features, 300), nn.Dense(300, 10)
+
+    def construct(self, x):
+        return x @ (self.second.weight @ self.first.weight).T + self.second(self.first.bias[None])
+
+
 def load(args):
     """Centred training, trusted and test sets."""
     if args.quick:
@@ -21,26 +33,33 @@ def load(args):
     images, labels = datasets.load_fashion_mnist(args.data)
     # The last 5,000 training images serve only to choose settings.
     order = np.random.default_rng(args.seed).permutation(55_000)
-    sets = [(images[rows], labels[rows]) for rows in (order[5000:][: args.samples], order[:5000])]
-    if args.tuning:
-        sets.append((images[55_000:], labels[55_000:]))
-    else:
-        sets.append(datasets.load_fashion_mnist(args.data, split="test"))
-    mean = sets[0][0].mean(axis=0, dtype=np.float32)
-    return [((x - mean).reshape(-1, 784) / 255, y) for x, y in sets]
+    trusted, pool, spare = np.split(order, [5000, 45_000])
+    rows = pool[: args.samples], trusted, slice(55_000, None) if args.tuning else spare
+    sets = [(images[part], labels[part]) for part in rows]
+    if not (args.tuning or args.paper):
+        sets[2] = datasets.load_fashion_mnist(args.data, split="test")
+    sets = [(x.reshape(-1, 784) / np.float32(255), y) for x, y in sets]
+    if not args.paper:  # square roots, at one length: shape then counts for more than brightness
+        sets = [(14 * np.sqrt(x / x.sum(axis=1, keepdims=True)), y) for x, y in sets]
+    return [(x - sets[0][0].mean(axis=0), y) for x, y in sets]
 
 
-def cross_entropy(batch, hyper, model):
-    return ops.cross_entropy(model(batch[0]), batch[1])
+def sgd(model, steps):
+    """A falling rate lets the model settle, so that its last iterate can be tested."""
+    rates = _common.cosine(0.05, steps)
+    return nn.SGD(model.trainable_params(), rates, momentum=0.9, weight_decay=0.008)
 
 
-def retrain(model, inputs, labels):
-    """Ordinary training, for 15 epochs."""
-    batches = recipes.Batches(inputs, labels, size=250)
-    rates = _common.cosine(0.1, 15 * len(batches))
-    sgd = nn.SGD(model.trainable_params(), rates, momentum=0.9, weight_decay=1e-3)
-    trainer = boat.InnerOptimizer(model, cross_entropy, sgd, steps=1)
-    for _ in range(15):
+def baseline(inputs, labels, steps):
+    """The same model and optimizer, with no weights on the samples."""
+    model, batches = TwoLayers(inputs.shape[1]), recipes.Batches(inputs, labels, size=1000)
+    passes = steps // len(batches) + 1
+
+    def loss(batch, hyper, model):
+        return ops.cross_entropy(model(batch[0]), batch[1])
+
+    trainer = boat.InnerOptimizer(model, loss, sgd(model, passes * len(batches)), steps=1)
+    for _ in range(passes):
         for batch in batches:
             trainer.adapt(batch)
     return model
@@ -50,53 +69,45 @@ def main(argv=None):
     parser = _common.parser(__doc__, "clean_fashion_mnist")
     add = parser.add_argument
     add("--data", type=Path, help="the folder of the IDX files (default: download)")
-    add("--samples", type=_common.positive, default=5000, help="training samples, to 50,000")
-    add("--epochs", type=_common.positive, default=20, help="passes over the training samples")
+    add("--samples", type=_common.positive, default=5000, help="training samples, to 40,000")
+    add("--epochs", type=_common.positive, default=40, help="passes over the training samples")
+    add("--paper", action="store_true", help="the authors' pixels, label noise and test set")
     add("--checkpoint", type=Path, help="a file to save to and resume from")
     args = _common.start(parser, argv)
 
     (inputs, labels), trusted, test = load(args)
     noisy, wrong = datasets.corrupt_labels(labels, 0.5, seed=args.seed)
-    features = inputs.shape[1]
-    model = nn.Dense(features, 10, "zeros", "zeros")
-
+    if args.paper:
+        noisy[wrong] = np.random.default_rng([args.seed, 1]).integers(10, size=wrong.sum())
     batch_size, epochs = (250, 10) if args.quick else (1000, args.epochs)
     steps = epochs * len(recipes.Batches(noisy, size=batch_size))
-    # A falling rate lets the model settle, so that it can be tested as it is.
-    rates = _common.cosine(0.3, 10 * steps)
+    model = TwoLayers(inputs.shape[1])
     cleaner = recipes.LabelCleaner(
         model,
         (inputs, noisy),
         trusted,
-        confidence=0.5,  # a large trusted set needs little of it
+        confidence=0.2,  # a large trusted set needs little of it
         batch_size=batch_size,
-        inner_optimizer=nn.SGD(model.trainable_params(), rates, momentum=0.9, weight_decay=1e-3),
+        inner_optimizer=sgd(model, 10 * steps),
         inner_steps=10,
         outer_lr=1.0,
+        # The model learns from the trusted loss too, as IAPTT's does through its initialisation.
+        method=boat.methods.GDA(alpha=0.6, decay=1.0),
         seed=args.seed,
     )
     _common.train(cleaner, None, steps, lambda: _common.accuracy(model, trusted), args.checkpoint)
 
-    def f1(suspects):
-        return 2 * wrong[suspects].sum() / (len(suspects) + wrong.sum())
-
+    weights = cleaner.weights()
+    kept, everything = weights >= 0.5, (np.r_[inputs, trusted[0]], np.r_[noisy, trusted[1]])
     figures = {
-        "F1 from the weights alone": f1(cleaner.suspects(confirm=False)),
-        "F1 with the model's confirmation": f1(cleaner.suspects()),
-        "Accuracy of the inner model": _common.accuracy(model, test),
+        "Accuracy": _common.accuracy(model, test),
+        "F1 of keeping the right labels": 2 * kept[~wrong].sum() / (kept.sum() + (~wrong).sum()),
     }
-    kept = np.delete(np.arange(len(noisy)), cleaner.suspects())
-    data = np.r_[inputs[kept], trusted[0]], np.r_[noisy[kept], trusted[1]]
-    fresh = {"linear": nn.Dense(features, 10)}
-    if not args.quick:
-        fresh["ReLU"] = nn.SequentialCell(nn.Dense(features, 100), nn.ReLU(), nn.Dense(100, 10))
-    for name, new in fresh.items():
-        accuracy = _common.accuracy(retrain(new, *data), test)
-        figures[f"Accuracy of a {name} model trained on the kept and trusted samples"] = accuracy
+    for name, data in ("without cleaning", everything), ("of the trusted samples alone", trusted):
+        figures[f"Accuracy {name}"] = _common.accuracy(baseline(*data, 10 * steps), test)
     for name, value in figures.items():
         print(f"{name}: {100 * value:.2f}")
-    weights = cleaner.weights()
-    groups = {"right labels": weights[~wrong], "wrong labels": weights[wrong]}
+    groups = {"right labels": weights[~wrong], "corrupted labels": weights[wrong]}
     plots.histograms(groups, xlabel="learned weight").savefig(args.output)
     return figures
 
