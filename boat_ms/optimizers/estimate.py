@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 _SOLVE = ("status", "solve_residual", "iterations", "curvature")
 # These are for callbacks to read, and so never fail a step.
 _DETAILS = ("inner_residual", "direct_norm", "indirect_norm")
+# Nor does the hypergradient's square, as a callback may yet clip it.
+_MAY_OVERFLOW = (*_DETAILS, "square")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Outcome:
     #: None under ``Tasks``, where nothing is written back.
     inner: Kept | None
     state: State | None
+    #: Whether the square of the hypergradient may overflow.
+    huge: bool
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ def compute(
         lazy.flush()
         figures = _gather(shares, [len(group.members) for group in found])
         solve = _judge(outer, figures)
-        if not all(math.isfinite(v) or name in _DETAILS for name, v in figures.items()):
+        if not all(math.isfinite(v) or name in _MAY_OVERFLOW for name, v in figures.items()):
             raise _locate(outer, x, found, tasks, drawn, figures, grads)
         if tasks and portion is not None:
             grads, figures = _pool(outer, portion, grads, figures)
@@ -134,10 +138,11 @@ def compute(
             if real:
                 each = (inner.step_count - first_step - portion.before * inner.steps) // len(train)
                 inner.step_count = first_step + each * portion.total
+    huge = not math.isfinite(figures.pop("square"))
     metrics = {
         k: v for k, v in figures.items() if k not in (*_SOLVE, "size") or k == "solve_residual"
     }
-    return Outcome([g.tensor() for g in grads], metrics, solve, kept and kept.ready(), state)
+    return Outcome([g.tensor() for g in grads], metrics, solve, kept and kept.ready(), state, huge)
 
 
 def _share(
@@ -176,6 +181,7 @@ def _share(
     grad = lazy.apply(batching.task_mean, estimate.grad)
     kept = [end.y, *end._slots.values(), *(value for _, value in end._statistics.values())]
     figures["size"] = nonfinite.total(grad, *([] if tasks else [*kept, *estimate.state.values()]))
+    figures["square"] = xp.dot(grad, grad)
     if (v := estimate.solve) is not None:
         figures |= dict(zip(_SOLVE, (v.status, v.residual, v.iterations, v.curvature), strict=True))
     if detailed:

@@ -1,4 +1,4 @@
-"""Finds where a NaN or an infinity arose. All but ``total`` runs only once one has."""
+"""Finds where a NaN or an infinity arose. All but ``total`` stays out of an ordinary step."""
 
 from __future__ import annotations
 
@@ -44,6 +44,16 @@ def inspect_parameters(*levels: Level) -> None:
                     f"the {level.level} parameter {name!r} before this step",
                     f"Load a checkpoint or reset it, and lower the {level.level} learning rate.",
                 )
+
+
+def inspect_squares(names: Iterable[str], grads: Iterable[Tensor]) -> None:
+    """Adam and its kin square the gradient, and an overflow there turns the parameter to NaN."""
+    for name, grad in zip(names, grads, strict=True):
+        if (top := np.abs(grad.asnumpy()).max(initial=0)) > np.sqrt(np.finfo(np.float32).max):
+            raise error(
+                f"the square of the hypergradient of {name!r}, which reaches {top:.2g}",
+                "Scale the data or the loss, lower the inner learning rate, or clip the gradient.",
+            )
 
 
 def inspect_batches(name: str, batches: Iterable[Parts | Stack]) -> None:

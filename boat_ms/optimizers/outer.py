@@ -312,6 +312,8 @@ class OuterOptimizer(Level):
 
     def _apply(self, grads: list[Tensor], outcome: estimate.Outcome | None = None) -> None:
         cost_fn, grads, _ = self._steer(grads)
+        if outcome is None or outcome.huge:
+            nonfinite.inspect_squares(self.parameter_names, grads)
         self._team.meet("an outer update")
         frozen = [(q, q * 1) for q in self._space.parameters if not q.requires_grad]
         with interrupts.deferred():

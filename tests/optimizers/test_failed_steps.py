@@ -58,6 +58,18 @@ def test_a_nan_is_named_and_rolled_back(call, tmp_path):
     fails("the inner parameter 'w' before this step")
 
 
+def test_a_hypergradient_whose_square_overflows_is_refused_unless_clipped(tmp_path):
+    problem, outer = build(outer_loss=lambda batch, hyper, model: 1e25 * model.w.sum())
+    before = snapshot(outer, tmp_path)
+    with pytest.raises(boat.NonFiniteError, match="square of the hypergradient of 'x'"):
+        outer.step(problem.train, problem.val)
+    assert snapshot(outer, tmp_path) == before
+    with pytest.raises(boat.NonFiniteError, match="square"):
+        outer.backward_step(problem.train, problem.val)
+    outer.backward_step_clip(problem.train, problem.val, 1.0)
+    assert 0 < np.abs(problem.hyper.x.asnumpy() - problem.x0).max() <= 1
+
+
 def test_a_metric_cannot_hide_a_diverged_solve():
     problem, outer = build()
     outer.inner.set_lr(1e30)
