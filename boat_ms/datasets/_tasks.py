@@ -35,16 +35,15 @@ class _Sampler(ABC):
             raise BoatTypeError("This sampler never ends. Give it `batches=` for a length.")
         return self._batches
 
+    @property
+    def _endless(self) -> bool:
+        return self._batches is None
+
     def __bool__(self) -> bool:
         return True
 
     @abstractmethod
     def _draw(self, rng: np.random.Generator) -> tuple[Tasks, Tasks]: ...
-
-
-def is_endless(data: object) -> bool:
-    """Whether this is a sampler whose pass has no end."""
-    return isinstance(data, _Sampler) and data._batches is None
 
 
 class FewShotTasks(_Sampler):

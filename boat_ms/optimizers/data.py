@@ -52,6 +52,17 @@ def check_data(name: str, data: Any) -> None:
         )
 
 
+def is_endless(data: Any) -> bool:
+    """Whether this is one of the package's samplers, with no end to its pass."""
+    return getattr(data, "_endless", None) is True
+
+
+def rewind(data: Any) -> None:
+    """Make the package's own shuffling data start again from its first pass."""
+    if hasattr(type(data), "_rewind_passes"):
+        data._rewind_passes()
+
+
 class Stream:
     """The batches of ``data``, pass after pass."""
 

@@ -15,7 +15,15 @@ from boat_ms.callbacks._values import to_floats
 from boat_ms.engine.batch import take_apart
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.optimizers import interrupts
-from boat_ms.optimizers.data import Position, Stream, check_data, random_state, set_random_state
+from boat_ms.optimizers.data import (
+    Position,
+    Stream,
+    check_data,
+    is_endless,
+    random_state,
+    rewind,
+    set_random_state,
+)
 from boat_ms.optimizers.results import History
 from boat_ms.tasks import Tasks
 
@@ -82,7 +90,9 @@ class Progress:
         """Make the streams of a fit, going on with those that read the same data."""
         known = {n: s for n, s in self.streams.items() if n in data and s.data is data[n]}
         streams = {name: known.get(name) or Stream(name, data[name]) for name in data}
-        if not self.streams:
+        if not self.streams:  # a new or a loaded run
+            for stream in streams.values():
+                rewind(stream.data)
             now = random_state()
             try:
                 for name in filter(self.positions.__contains__, streams):
@@ -107,6 +117,8 @@ class Fit:
         self._data = {n: d for n, d in given.items() if d is not None or n == "train_data"}
         for name, data in self._data.items():
             check_data(name, data)
+        if is_endless(validation):
+            raise BoatValueError("The `validation` sampler never ends. Give it `batches=`.")
         self._history = History()
 
     def run(
@@ -117,6 +129,11 @@ class Fit:
         for name, value in ("steps", steps), ("epochs", epochs), ("steps_per_epoch", per_epoch):
             if value is not None:
                 _options.count(name, value, int(name == "steps_per_epoch"))
+        if steps is None and per_epoch is None and is_endless(self._data["train_data"]):
+            raise BoatValueError(
+                "The sampler never ends, so neither would an epoch. Pass `steps` or "
+                "`steps_per_epoch`."
+            )
         outer = self._outer
         self._progress.open(self._data)
         self._train = self._progress.streams["train_data"]

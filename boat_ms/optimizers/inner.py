@@ -24,7 +24,7 @@ from boat_ms.engine.space import Space
 from boat_ms.engine.tracing.trace import Function
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods._dynamics import Iterate
-from boat_ms.optimizers import interrupts, nonfinite
+from boat_ms.optimizers import interrupts, modes, nonfinite
 from boat_ms.optimizers.level import Level
 from boat_ms.optimizers.rates import rate_function
 from boat_ms.optimizers.solve import Kept, Solve
@@ -165,14 +165,19 @@ class InnerOptimizer(Level):
     def adapted(self, batch: Any, *, steps: int | None = None) -> Iterator[Any]:
         """Give the model adapted to this batch for the length of a ``with`` block.
 
-        Afterwards the parameters, the statistics and the optimizer are as they were. No callback
-        fires.
+        Within it BatchNorm follows ``batch_norm``, as in the losses. Afterwards the parameters, the
+        statistics, the modes and the optimizer are as they were. No callback fires.
         """
         kept = self._adapt(batch, steps, counted=False)[1]
         every = self.model.get_parameters() if hasattr(self.model, "get_parameters") else ()
         # Predicting in training mode would move the running statistics.
         rest = Space([q for q in every if not q.requires_grad and q.dtype == ms.float32])
-        with self._space.holding(kept.parameters), rest.holding(rest.parameters):
+        own_statistics = {"batch": True, "frozen": False, "running": None}[self._batch_norm]
+        with (
+            self._space.holding(kept.parameters),
+            rest.holding(rest.parameters),
+            modes.switched(self.model, statistics=own_statistics, others=None),
+        ):
             yield self.model
 
     def backward(self, batch: Any) -> float:

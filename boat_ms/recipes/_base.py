@@ -7,12 +7,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from boat_ms.datasets._tasks import is_endless
-from boat_ms.errors import BoatTypeError, BoatValueError, BoatWarning, NonFiniteError
+from boat_ms.errors import BoatTypeError, BoatWarning, NonFiniteError
+from boat_ms.optimizers.modes import idle_layer
 from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.optimizers.results import History
-from boat_ms.recipes._batches import Batches
-from boat_ms.recipes._modes import idle_layer
 
 
 def refuse(options: Mapping[str, Any], **instead: str) -> None:
@@ -28,18 +26,6 @@ class Recipe(OuterOptimizer):
 
     @functools.wraps(OuterOptimizer.fit)
     def fit(self, train_data: Any, val_data: Any = None, **options: Any) -> History:
-        if is_endless(options.get("validation")):
-            raise BoatValueError("The `validation` sampler never ends. Give it `batches=`.")
-        unbounded = options.get("steps") is None and options.get("steps_per_epoch") is None
-        if is_endless(train_data) and unbounded and options.get("epochs") is not None:
-            raise BoatValueError(
-                "The sampler never ends, so neither would an epoch. Pass `steps` or "
-                "`steps_per_epoch`."
-            )
-        if not self._progress.streams:  # a new or a loaded run counts passes from the first
-            for data in train_data, val_data, options.get("validation"):
-                if isinstance(data, Batches):
-                    data._passes = 0
         self._check_mode(stacklevel=3)
         return super().fit(train_data, val_data, **options)
 

@@ -50,6 +50,9 @@ class Batches:
     def __len__(self) -> int:
         return self._count
 
+    def _rewind_passes(self) -> None:
+        self._passes = 0
+
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
         if self._count == 1:
             return iter([tuple(self._arrays)])

@@ -17,8 +17,8 @@ from boat_ms import _options
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods import CG, IMAML, FirstOrder, Method, Reptile, Unroll
 from boat_ms.optimizers.inner import InnerOptimizer
+from boat_ms.optimizers.modes import predicting, without_dropout
 from boat_ms.recipes._base import Recipe, refuse
-from boat_ms.recipes._modes import predicting, without_dropout
 from boat_ms.recipes._supervised import (
     FLOATS,
     Criterion,
@@ -75,10 +75,8 @@ class Score:
 class _Predictor(InnerOptimizer):
     @contextlib.contextmanager
     def adapted(self, batch: Any, *, steps: int | None = None) -> Iterator[Any]:
-        """The adapted model, in the modes in which ``score`` judges it."""
-        # Tasks never move the running statistics, so predicting by them would be noise.
-        own = self._batch_norm == "batch"
-        with super().adapted(batch, steps=steps) as model, predicting(model, batch_statistics=own):
+        """The adapted model with dropout off, as ``score`` judges it."""
+        with super().adapted(batch, steps=steps) as model, predicting(model):
             yield model
 
 

@@ -15,8 +15,8 @@ from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.level import unique_names
+from boat_ms.optimizers.modes import without_dropout
 from boat_ms.recipes._base import Recipe, refuse
-from boat_ms.recipes._modes import without_dropout
 from boat_ms.recipes._supervised import Criterion, adam, holder, mean_loss, trainable
 
 

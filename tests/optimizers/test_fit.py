@@ -11,6 +11,7 @@ from problems import Ridge, central_difference
 
 import boat_ms as boat
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep, Event, Phase, handles
+from boat_ms.datasets import SinusoidTasks
 from boat_ms.engine.codegen.executable import Executable
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
@@ -240,3 +241,9 @@ class TestCtrlC:
             outer.step(problem.train, problem.val)
         twin.step(problem.train, problem.val)
         assert snapshot(outer, tmp_path) == snapshot(twin, tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"epochs": 1}, {"steps": 1, "validation": SinusoidTasks()}])
+def test_a_pass_over_an_endless_sampler_is_refused(options):
+    with pytest.raises(boat.BoatError, match="never ends"):
+        Ridge().build(boat.Unroll()).fit(SinusoidTasks(), **options)

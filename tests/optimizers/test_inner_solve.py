@@ -165,6 +165,18 @@ class TestBatchNorm:
         outer.step(boat.Tasks([DATA]), boat.Tasks([DATA]))
         assert flat([norm.moving_mean, norm.moving_variance]).tolist() == [0, 0, 0, 1, 1, 1]
 
+    @pytest.mark.parametrize("policy", ["batch", "frozen"])
+    def test_an_adapted_model_normalises_as_the_losses_do(self, policy):
+        norm = nn.BatchNorm1d(3).set_train(policy == "frozen")
+        sgd = nn.SGD(norm.trainable_params())
+        inner = boat.InnerOptimizer(
+            norm, lambda x, _, m: m(x).sum(), sgd, batch_norm=policy, mode="eager", check=False
+        )
+        with inner.adapted(DATA, steps=0):
+            found = norm(Tensor(DATA.astype(np.float32))).asnumpy()
+        assert_close(found, DATA if policy == "frozen" else (DATA - DATA.mean(0)) / DATA.std(0))
+        assert norm.training == (policy == "frozen")
+
 
 class TestDropout:
     def test_hessian_products_share_a_mask(self):

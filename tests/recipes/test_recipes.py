@@ -299,15 +299,9 @@ class TestFewShot:
         assert recipes.Score(np.ones(1)).interval == np.inf
 
 
-def fit_sinusoids(**options):
-    recipes.FewShotLearner(linear()).fit(datasets.SinusoidTasks(), **options)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fit_sinusoids(epochs=1), "never ends"),
-        (lambda: fit_sinusoids(steps=1, validation=datasets.SinusoidTasks()), "never ends"),
         (lambda: loss_at_the_start(linear(), (X.astype(np.uint8), Y)), "UInt8. Give it float32"),
         (lambda: loss_at_the_start(linear(3), (X, LABELS.tolist())), "Convert a list"),
         (lambda: loss_at_the_start(linear(), (X, Y), loss=lambda a, b: a - b), "broadcast"),

@@ -16,13 +16,15 @@ def _has_statistics(cell: nn.Cell) -> bool:
 
 
 @contextlib.contextmanager
-def predicting(model: nn.Cell, *, batch_statistics: bool = False) -> Iterator[nn.Cell]:
-    """Evaluation mode for a while, except that BatchNorm keeps its mode or uses the batch."""
-    modes = [(cell, cell.training) for _, cell in model.cells_and_names()]
+def switched(model: Any, *, statistics: bool | None, others: bool | None) -> Iterator[None]:
+    """For a while, the mode of the layers with statistics and of the others. None keeps it."""
+    cells = model.cells_and_names() if isinstance(model, nn.Cell) else ()
+    modes = [(cell, cell.training) for _, cell in cells]
     try:
         for cell, training in modes:  # parents come first
-            _set_mode(cell, _has_statistics(cell) and (training or batch_statistics))
-        yield model
+            wanted = statistics if _has_statistics(cell) else others
+            _set_mode(cell, training if wanted is None else wanted)
+        yield
     finally:
         for cell, training in modes:
             _set_mode(cell, training)
@@ -31,6 +33,11 @@ def predicting(model: nn.Cell, *, batch_statistics: bool = False) -> Iterator[nn
 def _set_mode(cell: nn.Cell, training: bool) -> None:
     if cell.training != training:
         cell.set_train(training)
+
+
+def predicting(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Evaluation mode for a while, except that BatchNorm keeps its mode."""
+    return switched(model, statistics=None, others=False)
 
 
 def without_dropout(loss: Callable[[Any, Any, Any], Tensor]) -> Callable[[Any, Any, Any], Tensor]:
