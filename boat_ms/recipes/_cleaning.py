@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,20 +15,25 @@ from boat_ms.engine.lazy import to_tensor
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.outer import OuterOptimizer
+from boat_ms.optimizers.modes import switched, without_dropout
 from boat_ms.optimizers.results import History
+from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._batches import Batches, columns
-from boat_ms.recipes._supervised import Criterion, criterion, holder, trainable
+from boat_ms.recipes._supervised import Criterion, criterion, holder, outputs_of, trainable
 
 
 class _Judging:
     """Endless batches for the outer loss: trusted samples, and training inputs without labels."""
 
     def __init__(self, *sources: Batches) -> None:
-        self.sources = sources
+        self._sources = sources
+
+    def _rewind_passes(self) -> None:
+        for source in self._sources:
+            source._rewind_passes()
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
-        endless = [itertools.chain.from_iterable(itertools.repeat(s)) for s in self.sources]
+        endless = [itertools.chain.from_iterable(itertools.repeat(s)) for s in self._sources]
         return (sum(parts, ()) for parts in zip(*endless, strict=True))
 
 
@@ -45,13 +48,14 @@ def _balanced(weights: Tensor, labels: Tensor, classes: int) -> Tensor:
     return weights * (member * scale).sum(axis=1)
 
 
-class LabelCleaner(OuterOptimizer):
+class LabelCleaner(Recipe):
     """Learns a weight for each training sample, so that the model does well on trusted ones.
 
     The inner level trains ``model`` on the weighted loss. The outer loss is the loss on the trusted
     samples plus, for a classifier, ``confidence * (1 - greatest probability)`` on training inputs.
     A classifier's weights are rescaled within each class, so that they rank its samples and do not
-    shift the balance of classes. Both levels draw minibatches.
+    shift the balance of classes. Both levels draw minibatches. The outer loss is taken with
+    dropout off.
 
     Franceschi et al. 2017, *Forward and Reverse Gradient-Based Hyperparameter Optimization*.
 
@@ -103,7 +107,8 @@ class LabelCleaner(OuterOptimizer):
         seed: int = 0,
         **inner_options: Any,
     ) -> None:
-        parameters, losses = trainable(model), criterion(loss)
+        refuse(inner_options, steps="inner_steps")
+        parameters, losses = trainable(model, inner_optimizer), criterion(loss)
         inputs, labels = columns(train, "train")
         rows = np.arange(labels.shape[0] if labels.ndim else 0, dtype=np.int32)
         self._train = Batches(inputs, labels, rows, size=batch_size, seed=seed)
@@ -118,7 +123,7 @@ class LabelCleaner(OuterOptimizer):
 
         def weighted(batch: Any, hyper: Any, model: Any) -> Tensor:
             inputs, labels, rows = batch
-            outputs = model(inputs)
+            outputs = outputs_of(model, inputs)
             each = losses(outputs, labels)
             if each.shape[:1] != rows.shape:
                 raise BoatValueError(
@@ -131,10 +136,11 @@ class LabelCleaner(OuterOptimizer):
             return (weights * each.reshape(rows.shape[0], -1).mean(axis=1)).mean()
 
         def judged(batch: Any, hyper: Any, model: Any) -> Tensor:
-            value = losses(model(batch[0]), batch[1]).mean()
+            value = losses(outputs_of(model, batch[0]), batch[1]).mean()
             if len(batch) == 2:
                 return value
-            return value + sureness * (1 - ops.softmax(model(batch[2]), 1).amax(1).mean())
+            probabilities = ops.softmax(outputs_of(model, batch[2]), 1)
+            return value + sureness * (1 - probabilities.amax(1).mean())
 
         if inner_optimizer is None:
             inner_optimizer = nn.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.003)
@@ -147,7 +153,9 @@ class LabelCleaner(OuterOptimizer):
         rate = _options.number("outer_lr", outer_lr, positive=True)
         optimizer = nn.Adagrad(scores.trainable_params(), accum=1e-30, learning_rate=rate)
         method = Unroll() if method is None else method
-        super().__init__(scores, judged, optimizer, inner, method=method, callbacks=callbacks)
+        super().__init__(
+            scores, without_dropout(judged), optimizer, inner, method=method, callbacks=callbacks
+        )
 
     def fit(self, train_data: Any = None, val_data: Any = None, **options: Any) -> History:
         """As :meth:`OuterOptimizer.fit`, by default on the data that the cleaner was given.
@@ -158,14 +166,9 @@ class LabelCleaner(OuterOptimizer):
             val_data: Other batches of trusted ``(inputs, labels)``.
             **options: ``epochs`` or ``steps``, and the rest.
         """
+        self._check_mode(stacklevel=3)
         train = self._train if train_data is None else train_data
         return super().fit(train, self._judging if val_data is None else val_data, **options)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Restore what ``save`` wrote, with the place in the shuffled data."""
-        super().load(path)
-        for batches in self._train, *self._judging.sources:
-            batches._passes = 0  # `fit` replays them from the first
 
     def weights(self) -> np.ndarray:
         """Each training sample's weight, from 0 to 1. All start at one half."""
@@ -186,20 +189,10 @@ class LabelCleaner(OuterOptimizer):
         if not confirm or self._labelled is None or not len(rows):
             return rows
         inputs, labels, size = self._labelled
-        with _evaluating(self.inner.model) as model:
+        model = self.inner.model
+        with switched(model, statistics=self.inner._batch_norm == "batch", others=False):
             guesses = [
-                model(to_tensor(inputs[part])).asnumpy().argmax(axis=1).ravel()
+                outputs_of(model, to_tensor(inputs[part])).asnumpy().argmax(axis=1).ravel()
                 for part in np.array_split(rows, range(size, len(rows), size))
             ]
         return rows[np.concatenate(guesses) != labels[rows]]
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Cell) -> Iterator[nn.Cell]:
-    """Evaluation mode for a while. Each layer then gets its own mode back."""
-    modes = [(cell, cell.training) for _, cell in model.cells_and_names()]
-    try:
-        yield model.set_train(False)
-    finally:
-        for cell, training in modes:  # parents come first
-            cell.set_train(training)

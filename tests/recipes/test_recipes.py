@@ -121,6 +121,16 @@ class TestLabelCleaner:
         assert cleaner.suspects().tolist() == [i for i in low if guesses[i] != LABELS[i]]
         assert [model.training, model[0].training, model[1].training] == [True, False, True]
 
+    def test_the_trusted_loss_has_no_dropout_and_takes_float64(self):
+        model = nn.SequentialCell(linear(), nn.Dropout(p=0.5)).set_train()
+        cleaner = recipes.LabelCleaner(model, (X, Y), (XV, YV))
+        batch = Tensor(X, ms.float64), Y, np.arange(12, dtype=np.int32)
+        assert cleaner.evaluate(batch, (XV, YV), steps=0) == pytest.approx([val_error(W)], 1e-5)
+
+    def test_an_optimizer_of_another_model_is_refused(self):
+        with pytest.raises(boat.BoatError, match="no parameter of this model"):
+            self.regression(inner_optimizer=nn.SGD(linear().trainable_params()))
+
     def test_a_loss_that_averages_is_refused(self):
         with pytest.raises(boat.BoatError, match='reduction="none"'):
             self.regression(loss=lambda out, y: ops.square(out[:, 0] - y).mean()).fit(steps=1)
