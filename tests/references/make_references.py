@@ -15,6 +15,15 @@ from torch.nn import functional as F
 class Weights(dict):
     """Parameters under their MindSpore names, made when first asked for."""
 
+    def __init__(self, *given):
+        super().__init__(*given)
+        self.gated = {}
+
+    def relu(self, norm, x):
+        """Notes its input under the name of the bias that shifts it."""
+        self.gated[f"{norm}.beta"] = x.detach()
+        return F.relu(x)
+
     def __call__(self, name, *shape):
         if name not in self:
             self[name] = torch.tensor(inputs.value(name, shape)).double().requires_grad_()
@@ -31,10 +40,10 @@ def conv_norm(w, conv, norm, x, n, size=3, stride=1):
 
 
 def block(w, name, x, n, stride):
-    h = F.relu(conv_norm(w, f"{name}.conv1", f"{name}.bn1", x, n, 3, stride))
+    h = w.relu(f"{name}.bn1", conv_norm(w, f"{name}.conv1", f"{name}.bn1", x, n, 3, stride))
     if stride > 1:
         x = conv_norm(w, f"{name}.down_sample.0", f"{name}.down_sample.1", x, n, 1, stride)
-    return F.relu(x + conv_norm(w, f"{name}.conv2", f"{name}.bn2", h, n))
+    return w.relu(f"{name}.bn2", x + conv_norm(w, f"{name}.conv2", f"{name}.bn2", h, n))
 
 
 def conv4(w, x):
@@ -49,7 +58,7 @@ def resnet(w, x):
 
 
 def resnet18(w, x):
-    x = F.relu(conv_norm(w, "conv1", "bn1", x, 64, 7, 2))
+    x = w.relu("bn1", conv_norm(w, "conv1", "bn1", x, 64, 7, 2))
     x = F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-torch.inf), 3, 2)  # "same" pads at the end
     for i in range(4):
         x = block(w, f"layer{i + 1}.0", x, 64 << i, 2 if i else 1)
@@ -100,6 +109,28 @@ def maml(model):
     return {name: grad.numpy() for name, grad in zip(start, grads, strict=True)}
 
 
+@torch.no_grad()
+def clear_kinks(model, w):
+    """Shift each channel's bias, so that no ReLU's input is near zero. Returns the biases.
+
+    Among 750,000 inputs some are otherwise within float32's rounding of zero, and one of those on
+    the other side moves the hypergradient by 2%.
+    """
+
+    def channels(name, role):
+        losses(model, w, role)
+        return w.gated[name].transpose(0, 1).flatten(1)
+
+    losses(model, w, "train")
+    shifts = torch.linspace(-0.25, 0.25, 2001).double()
+    for name in list(w.gated):
+        values = torch.cat([channels(name, "train"), channels(name, "val")], 1)
+        margins, best = torch.stack([(values + s).abs().amin(1) for s in shifts]).max(0)
+        assert margins.min() > 1e-3, name
+        w[name].copy_((w[name] + shifts[best]).float())
+    return {name: w[name].float().numpy() for name in w.gated}
+
+
 def implicit(model, damping=1e4):
     """The damped conjugate-gradient hypergradient of a weight for each sample."""
 
@@ -107,6 +138,7 @@ def implicit(model, damping=1e4):
         return torch.cat([part.ravel() for part in parts])
 
     w, x = Weights(), torch.ones(inputs.INPUTS[model.__name__][0]).double().requires_grad_()
+    biases = clear_kinks(model, w)
     slope = flat(gradient((x * losses(model, w, "train")).mean(), w, create_graph=True))
     direction = residual = b = flat(gradient(losses(model, w, "val").mean(), w))
     v = torch.zeros_like(b)
@@ -118,7 +150,8 @@ def implicit(model, damping=1e4):
         v, residual = v + length * direction, residual - length * product
         direction = residual + (residual @ residual) / size * direction
     grad, blind = (-torch.autograd.grad(slope @ u, x, retain_graph=True)[0] for u in (v, b))
-    return {"grad": grad.numpy(), "without_hessian": blind.numpy() / damping, "damping": damping}
+    without = blind.numpy() / damping
+    return {"grad": grad.numpy(), "without_hessian": without, "damping": damping, **biases}
 
 
 if __name__ == "__main__":

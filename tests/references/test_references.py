@@ -87,12 +87,14 @@ def test_two_step_maml(make):
 def test_mindcv_s_resnet18_takes_an_implicit_step():
     model = pytest.importorskip("mindcv.models").resnet18(num_classes=3)
     named, reference, batches = prepared(model, "resnet18")
+    for name in named.keys() & reference.keys():  # biases that keep every ReLU off its kink
+        named[name].set_data(Tensor(reference[name]))
 
     def weighted(batch, hyper, model):
         return (hyper.x * ops.cross_entropy(model(batch[0]), batch[1], reduction="none")).mean()
 
     hyper = Holder(x=np.ones(8))
-    # No inner step, so that both frameworks are on the same side of every ReLU's kink.
+    # No inner step, which would move ReLUs back to their kinks.
     inner = boat.InnerOptimizer(model, weighted, nn.SGD(list(named.values()), 0.1), steps=0)
     method = boat.CG(inputs.CG_STEPS, 0, damping=float(reference["damping"]))
     outer = boat.OuterOptimizer(hyper, loss, nn.SGD([hyper.x], 1.0), inner, method=method)
