@@ -36,13 +36,16 @@ class FrozenError(SelfCheckError):
     """Two runs of a loss computed different functions."""
 
 
-def _runner(program: Program) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
-    run = Executable(Program(program.inputs, batching.expanded(program.outputs)), compiled=False)
+def _runner(
+    program: Program, as_eager: bool = False
+) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
+    plain = Program(program.inputs, batching.expanded(program.outputs))
+    run = Executable(plain, compiled=False, as_eager=as_eager)
     return lambda args: [tensor.asnumpy() for tensor in run(args)]
 
 
 def _run(program: Program, args: Sequence[Tensor]) -> list[np.ndarray]:
-    return _runner(program)(args)
+    return _runner(program, as_eager=True)(args)
 
 
 def _distances(ours: Arrays, theirs: Arrays | None = None) -> np.ndarray:

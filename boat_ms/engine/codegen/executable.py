@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._mindspore import compiler
-from boat_ms.engine.codegen import fusion, kernels
+from boat_ms.engine.codegen import accuracy, fusion, kernels
 from boat_ms.engine.codegen.views import Buffer, Names, View, Writer, dense
 from boat_ms.engine.graph import INPUT, Node, Program, ordered
 from boat_ms.errors import BoatValueError
@@ -23,12 +23,15 @@ def as_tensor(value: Value) -> Tensor:
 
 
 class Executable:
-    """Runs an expanded program. Results never share memory with the arguments."""
+    """Runs an expanded program. Results never share memory with the arguments.
+
+    ``as_eager`` keeps the stock kernels' own errors, for a comparison with eager MindSpore.
+    """
 
     #: How many graphs this process has compiled.
     compilations = 0
 
-    def __init__(self, program: Program, *, compiled: bool) -> None:
+    def __init__(self, program: Program, *, compiled: bool, as_eager: bool = False) -> None:
         order = ordered(program.outputs)
         needed = {node for node in order if node.op is INPUT and node.size}
         self._used = [i for i, node in enumerate(program.inputs) if node in needed]
@@ -38,6 +41,9 @@ class Executable:
         self._direct: Callable[..., Any] | None = None
         halved = any(node.dtype == np.float16 for node in order)  # C has no portable half type
         writer = Writer(fusing=self._compiled and not halved and fusion.available())
+        if not (writer.fusing or as_eager):
+            program = Program(program.inputs, tuple(accuracy.sharpened(program.outputs)))
+            order = ordered(program.outputs)
         views: dict[Node, View] = {}
         for i, name in zip(self._used, self._names, strict=True):
             node = program.inputs[i]
