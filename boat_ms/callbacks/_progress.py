@@ -1,5 +1,7 @@
 """The progress bar."""
 
+import os
+import sys
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -11,8 +13,18 @@ from boat_ms.callbacks._protocol import OptimizerView
 __all__ = ["ProgressBar"]
 
 
+def _pace(file: Any) -> dict[str, float]:
+    """A log keeps every redraw, so it gets fewer than a terminal or a notebook."""
+    stream = sys.stderr if file is None else file
+    terminal = hasattr(stream, "isatty") and stream.isatty()
+    notebook = "ipykernel" in sys.modules and stream in (sys.stdout, sys.stderr)
+    return {} if terminal or notebook or "TQDM_MININTERVAL" in os.environ else {"mininterval": 10}
+
+
 class ProgressBar(Callback):
     """Shows the steps taken and the latest losses. ``fit`` adds one by default.
+
+    Outside a terminal or a notebook it redraws every ten seconds; ``mininterval`` changes that.
 
     Args:
         show: The metrics beside the bar. By default, those whose names end in ``loss``.
@@ -76,7 +88,7 @@ class ProgressBar(Callback):
 
     def _open(self, optimizer: OptimizerView, step: int) -> None:
         defaults = {"total": optimizer.total_steps, "desc": optimizer.level, "unit": "step"}
-        self._bar = tqdm(**{**defaults, **self._options})
+        self._bar = tqdm(**{**defaults, **_pace(self._options.get("file")), **self._options})
         self._step, self._shown = step, {}
 
     def _catch_up(self, optimizer: OptimizerView) -> None:

@@ -37,6 +37,28 @@ def test_the_progress_bar_counts_each_fit_and_works_without_one():
     assert f"outer_loss={loss_at(8):.4g}" in out.getvalue()
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("stream", "options", "counts"),
+    [
+        (io.StringIO, {}, [0, 10, 20, 25]),
+        (io.StringIO, {"mininterval": 5}, range(0, 26, 5)),
+        (Terminal, {}, range(26)),
+    ],
+)
+def test_the_progress_bar_spares_a_log_its_redraws(stream, options, counts, monkeypatch):
+    out = stream()
+    run = Run([cb.ProgressBar(file=out, miniters=1, **options)])
+    monkeypatch.delenv("TQDM_MININTERVAL", raising=False)
+    monkeypatch.setattr("tqdm.std.time", lambda: run.step_count)  # a second for each step
+    run.run(25)
+    assert {int(n) for n in re.findall(r"(\d+)/25", out.getvalue())} == set(counts)
+
+
 def test_metrics_reach_callbacks_listed_before_them_and_are_weighted():
     recorder = cb.Recorder()
     metrics = cb.Metrics(
