@@ -24,8 +24,6 @@ from boat_ms.optimizers.outer import OuterOptimizer
 
 __all__ = ["Problem"]
 
-_Source = dict[str, Any] | str | os.PathLike[str]
-
 
 class _Losses(list[float]):
     """The upper loss of each batch. As a number, as in ``f"{loss:.4f}"``, it is their mean."""
@@ -77,7 +75,12 @@ class Problem:
         3.0
     """
 
-    def __init__(self, config: _Source, loss_config: _Source, **entries: Any) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any] | str | os.PathLike[str],
+        loss_config: dict[str, Any] | str | os.PathLike[str],
+        **entries: Any,
+    ) -> None:
         given = files.as_dict("config", config)
         self._loss_config = files.as_dict("loss_config", loss_config)
         self.boat_configs: dict[str, Any] = {**given, **entries}
