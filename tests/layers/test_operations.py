@@ -8,8 +8,10 @@ import zlib
 import mindspore as ms
 import numpy as np
 import pytest
-from layer_support import Traced, check, close
+from layer_support import KEY, Traced, check, close
 from mindspore import Tensor, mint, nn, ops
+
+from boat_ms.engine import eager
 
 
 def arrays(random):
@@ -221,8 +223,7 @@ def test_a_copy_of_a_parameter_is_a_constant_as_in_stock():
 @pytest.mark.parametrize(
     ("expression", "reference"),
     [
-        # The stock kernel of the first is off by 3e-5; the second leaves ignored rows unwritten.
-        ("ops.mish(ties)", "ties * ops.tanh(ops.log(1 + ops.exp(ties)))"),
+        # The stock kernel leaves ignored rows unwritten.
         ("F.nll_loss(x, long, w, 1, 'none')", "ops.nll_loss(x, long, w, 1, 'none')"),
         # Stock gives these a wrong value.
         ("x[::-1, 3:0:-2]", "ops.gather(ops.flip(x, (0,)), Tensor([3, 1]), 1)"),
@@ -246,6 +247,15 @@ def test_a_copy_of_a_parameter_is_a_constant_as_in_stock():
 def test_operation_matches_its_definition(expression, reference):
     layer, *inputs = case(expression)
     check(layer, *inputs, stock=case(reference)[0])
+
+
+def test_mish_matches_its_definition_and_in_eager_mode_the_stock_kernel():
+    """That kernel's slope is 1e-4 off at 6, as is the stock tanh's, so the definition uses exp."""
+    definition = case("ties * (1 - 2 / (1 + (1 + ops.exp(ties)) ** 2))")[0]
+    traced = check(*case("ops.mish(ties)"), stock=definition, uncompiled=False)
+    ours = eager.value_and_gradients(traced.function, None, KEY)[2]
+    stock = ms.grad(traced.loss, None, traced.parameters)()
+    close([g.asnumpy() for g in ours], [g.asnumpy() for g in stock], "the eager mode's gradient")
 
 
 def write_to_a_base(x, y):
