@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import nn, ops
 from problems import Holder, flat
 from scipy import special
+from test_primitives import run
 
 import boat_ms as boat
-from boat_ms.engine import batching
 from boat_ms.engine import primitives as p
-from boat_ms.engine.codegen.executable import Executable
-from boat_ms.engine.graph import Program, placeholder
+from boat_ms.engine.graph import placeholder
 
 EXACT = {
     p.tanh: np.tanh,
@@ -26,19 +25,17 @@ EXACT = {
     p.acos: np.arccos,
     p.atan: np.arctan,
 }
-PATHS = pytest.mark.parametrize(("compiled", "fuse"), [(False, "0"), (True, "0"), (True, "1")])
 
 
 def evaluate(functions, values, compiled):
     x = placeholder("x", values.shape)
-    program = Program((x,), batching.expanded([f(x) for f in functions]))
-    results = Executable(program, compiled=compiled)([Tensor(values)])
+    results = run([x], [f(x) for f in functions], [values], compiled)
     with np.errstate(all="ignore"):
         exact = [EXACT[f](values.astype(float)) for f in functions]
-    return zip([result.asnumpy().copy() for result in results], exact, strict=True)
+    return zip(results, exact, strict=True)
 
 
-@PATHS
+@pytest.mark.parametrize(("compiled", "fuse"), [(False, "0"), (True, "0"), (True, "1")])
 def test_relative_error_from_tiny_arguments_to_large(compiled, fuse, monkeypatch):
     monkeypatch.setenv("BOAT_MS_FUSE", fuse)
     sizes = np.geomspace(1e-12, 20, 4000, dtype="f")
