@@ -1,12 +1,11 @@
 """Gradient-based bilevel optimization on MindSpore."""
 
 from boat_ms import callbacks, datasets, diagnostics, distributed, linalg, methods, plots, recipes
-from boat_ms._check_hypergradient import HypergradientCheck, check_hypergradient
+from boat_ms._engine.frontend.sandbox import register_replacement
 from boat_ms.boat_opt import Problem
 from boat_ms.callbacks import Callback
 from boat_ms.constraints import Box, Positive, Simplex
 from boat_ms.diagnostics import GradientFlowAnalyzer
-from boat_ms.engine.tracing.sandbox import register_replacement
 from boat_ms.errors import (
     BoatError,
     BoatWarning,
@@ -33,9 +32,10 @@ from boat_ms.methods import (
     Unroll,
 )
 from boat_ms.operation_registry import Operation_REGISTRY, get_registered_operation, register_class
+from boat_ms.optimizers._check import HypergradientCheck, check_hypergradient
+from boat_ms.optimizers._results import History, StepResult
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.outer import OuterOptimizer
-from boat_ms.optimizers.results import History, StepResult
 from boat_ms.tasks import Tasks
 from boat_ms.utils import op_utils
 

@@ -35,12 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         if options.command == "doctor":
-            from boat_ms import _doctor
+            from boat_ms._cli import doctor
 
-            return _doctor.run(options.device)
-        from boat_ms import _demo
+            return doctor.run(options.device)
+        from boat_ms._cli import demo
 
-        _demo.run(options.seed, options.output)
+        demo.run(options.seed, options.output)
     except (BoatError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

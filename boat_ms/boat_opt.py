@@ -12,11 +12,11 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms import gm_ol, na_ol
-from boat_ms._archive import as_path
 from boat_ms._compat import feeds, files, keys, loss_log, losses, selection, values
 from boat_ms._compat.builtin import Builtin
 from boat_ms._compat.custom import Custom
 from boat_ms._compat.driver import Driver, held, required
+from boat_ms._support.archive import as_path
 from boat_ms.errors import BoatRuntimeError, BoatValueError, BoatWarning
 from boat_ms.fo_ol._base import FirstOrder
 from boat_ms.methods import Method

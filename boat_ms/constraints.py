@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from boat_ms import _options
-from boat_ms.engine import primitives as p
-from boat_ms.engine.graph import FLOAT, Node, Shape
-from boat_ms.engine.space import Space, cut, join
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import FLOAT, Node, Shape
+from boat_ms._engine.transforms.space import Space, cut, join
+from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 __all__ = ["Box", "Positive", "Simplex"]
@@ -56,7 +56,7 @@ class Positive(_Constraint):
     minimum: float = 1e-12
 
     def __post_init__(self) -> None:
-        _options.number("Positive's minimum", self.minimum)
+        checks.number("Positive's minimum", self.minimum)
 
     def _project(self, x: Node) -> Node:
         return Box(self.minimum)._project(x)
@@ -69,7 +69,7 @@ class Simplex(_Constraint):
     total: float = 1.0
 
     def __post_init__(self) -> None:
-        _options.number("Simplex's total", self.total, positive=True)
+        checks.number("Simplex's total", self.total, positive=True)
 
     def _project(self, x: Node) -> Node:
         rows = p.reshape(x, (-1, x.shape[-1] if x.ndim else 1))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.datasets._checks import as_array
 from boat_ms.errors import BoatImportError, BoatTypeError, BoatValueError
 
@@ -68,7 +68,7 @@ def histograms(
     every = np.concatenate(list(vectors.values()))
     if not np.isfinite(every).all():
         raise BoatValueError("A histogram cannot show a NaN or an infinity. Leave them out.")
-    edges = np.histogram_bin_edges(every, _options.count("bins", bins, 1))
+    edges = np.histogram_bin_edges(every, checks.count("bins", bins, 1))
     figure = _figure(7, 4)
     axes = figure.subplots()
     bars = [axes.hist(values, edges, alpha=0.6)[2] for values in vectors.values()]
@@ -104,7 +104,7 @@ def images(
         )
     if len(captions) not in (0, len(stack)):
         raise BoatValueError(f"There are {len(stack)} pictures but {len(captions)} captions.")
-    columns = min(_options.count("columns", columns, 1), len(stack))
+    columns = min(checks.count("columns", columns, 1), len(stack))
     rows = math.ceil(len(stack) / columns)
     figure = _figure(max(columns, 5), 1.25 * rows + 0.4)
     for i, picture in enumerate(np.moveaxis(stack, 1, -1)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from boat_ms.engine import batch as batches
+from boat_ms._engine.frontend import batch as batches
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 __all__ = ["Tasks"]
@@ -37,7 +37,7 @@ class Tasks(Sequence[Any]):
                 "For arrays that already have a task axis, use Tasks.stacked."
             )
         self._tasks = list(tasks)
-        self._whole: batches.Parts | None = None
+        self._whole: batches.FlatBatch | None = None
         self._count = len(self._tasks)
         if not self._count:
             raise BoatValueError("Tasks is empty. Give it at least one batch.")

@@ -8,9 +8,9 @@ from typing import Any
 from mindspore import ops
 
 from boat_ms._compat.driver import Driver, optimizer
+from boat_ms._rules import NativeOptimizer
 from boat_ms.errors import BoatTypeError
 from boat_ms.methods import CG
-from boat_ms.rules import Stock
 from boat_ms.utils import op_utils
 
 
@@ -25,13 +25,13 @@ class Custom:
 
     def __init__(self, operation: Any, owner: Any, inherited: Driver | None) -> None:
         self._operation, self._owner, self._inherited = operation, owner, inherited
-        self._stock: Stock | None = None
+        self._stock: NativeOptimizer | None = None
         self._implicit: Driver | None = None
 
     @property
-    def _upper(self) -> Stock:
+    def _upper(self) -> NativeOptimizer:
         # Made late, since an operation that steps by itself needs no optimizer.
-        self._stock = self._stock or Stock(optimizer(self._owner.solver_config, "upper"))
+        self._stock = self._stock or NativeOptimizer(optimizer(self._owner.solver_config, "upper"))
         return self._stock
 
     def step(self, lower: Any, upper: Any, iteration: int, *, holding: bool) -> float:

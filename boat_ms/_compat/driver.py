@@ -12,9 +12,9 @@ from mindspore.experimental import optim
 from boat_ms._compat import feeds, keys, translation, values
 from boat_ms._compat.builtin import Builtin
 from boat_ms._compat.levels import Inner, Outer
+from boat_ms._rules.families import family_of
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method
-from boat_ms.rules.families import family_of
 from boat_ms.tasks import Tasks
 
 #: Their schedules follow `current_iter`. PGDO's counts its own steps.

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms.engine.batch import take_apart
+from boat_ms._engine.frontend.batch import take_apart
 from boat_ms.methods import Bilevel, Estimate, State
-from boat_ms.optimizers import estimate
+from boat_ms.optimizers import _estimate as estimate
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.tasks import Tasks

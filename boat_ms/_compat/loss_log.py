@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from boat_ms._archive import replacing
+from boat_ms._support.archive import replacing
 from boat_ms.errors import BoatImportError, BoatValueError
 
 #: A kill cannot split a write that stays within one page of the file.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from boat_ms._archive import as_path
+from boat_ms._support.archive import as_path
 from boat_ms.callbacks._arguments import check_count
 from boat_ms.callbacks._base import Callback, handles
 from boat_ms.callbacks._events import Event, Phase

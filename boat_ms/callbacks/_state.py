@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._archive import is_storable
+from boat_ms._support.archive import is_storable
 from boat_ms.callbacks._base import Callback
 from boat_ms.callbacks._values import to_numpy
 from boat_ms.errors import BoatTypeError, BoatWarning, CheckpointError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.datasets._download import data_folder, fetch_missing
 from boat_ms.errors import BoatValueError
 
@@ -50,7 +50,7 @@ def load_fashion_mnist(
         BoatFileNotFoundError: If files are missing; it says which to put where.
         BoatValueError: If a file is damaged.
     """
-    _options.choice("split", split, *_PREFIXES)
+    checks.choice("split", split, *_PREFIXES)
     folder = data_folder(root, "fashion-mnist")
     if folder.is_file():
         raise BoatValueError(f"{folder} is a file. Name the folder that holds the IDX files.")

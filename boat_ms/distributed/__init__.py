@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mindspore import communication
 
-from boat_ms import _options
+from boat_ms._support import checks
 
 __all__ = ["DataParallel", "init", "rank", "size"]
 
@@ -56,5 +56,5 @@ class DataParallel:
     check: bool = True
 
     def __post_init__(self) -> None:
-        _options.choice("sharded", self.sharded, True, False)
-        _options.choice("check", self.check, True, False)
+        checks.choice("sharded", self.sharded, True, False)
+        checks.choice("check", self.check, True, False)

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._engine.frontend.batch import FlatBatch, copied, map_data, take_apart
+from boat_ms._engine.frontend.noise import Noise
+from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.trace import Function
+from boat_ms._engine.transforms import lazy
+from boat_ms._engine.transforms.eager import value_and_gradients
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective, Statistics
 from boat_ms.distributed._channel import Channel
-from boat_ms.engine import lazy
-from boat_ms.engine.batch import Parts, copied, map_data, take_apart
-from boat_ms.engine.eager import value_and_gradients
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective, Statistics
-from boat_ms.engine.tracing.noise import Noise
-from boat_ms.engine.tracing.sandbox import Sandbox
-from boat_ms.engine.tracing.trace import Function
 from boat_ms.errors import BoatValueError
 
 _TOLERANCE = 1e-3
 
 
-def count(parts: Parts) -> int:
+def count(parts: FlatBatch) -> int:
     """The number of samples: the length of the first array."""
     return next((int(x.shape[0]) for x in parts.data if getattr(x, "shape", ())), 1)
 
 
-def rows(parts: Parts, start: int, stop: int) -> Any:
+def rows(parts: FlatBatch, start: int, stop: int) -> Any:
     """The batch with these samples. Arrays of another length stay whole."""
     length = (count(parts),)
     return map_data(
@@ -76,7 +76,7 @@ def _figures(function: Function, batch: Any) -> list[np.ndarray]:
     ]
 
 
-def require_mean(function: Function, parts: Parts) -> None:
+def require_mean(function: Function, parts: FlatBatch) -> None:
     """Refuse a loss that is not the weighted mean of its values on two parts of this batch."""
     total = count(parts)
     if total < 2:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg._solution import TINY, Matvec, Solution, Status, unit
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boat_ms.engine import array as xp
-from boat_ms.engine import primitives as p
-from boat_ms.engine.graph import Node
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import Node
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg._cg import cg
 from boat_ms.linalg._solution import Matvec, Solution, Status, unit
 

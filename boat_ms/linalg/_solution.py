@@ -6,8 +6,8 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 
 Matvec = Callable[[Array], Array]
 

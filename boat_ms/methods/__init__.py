@@ -1,8 +1,8 @@
 """Hypergradient methods, and what it takes to write one."""
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods._alto import ALTO
 from boat_ms.methods._amigo import AmIGO
 from boat_ms.methods._base import Estimate, Method, Setup, State

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from boat_ms import linalg
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg._solution import unit
 from boat_ms.methods._base import Estimate, Setup, State
 from boat_ms.methods._bilevel import Bilevel

@@ -7,7 +7,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.errors import BoatValueError
 from boat_ms.linalg import Solution
 from boat_ms.methods._bilevel import Bilevel

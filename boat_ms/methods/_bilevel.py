@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from boat_ms import constraints
-from boat_ms.engine import array as xp
-from boat_ms.engine import autodiff
-from boat_ms.engine.graph import Node
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective
+from boat_ms._engine.ir import autodiff
+from boat_ms._engine.ir.graph import Node
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective
 from boat_ms.linalg import Matvec
 from boat_ms.methods import _dynamics
 from boat_ms.methods._dynamics import Iterate, Sensitivity

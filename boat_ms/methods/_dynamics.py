@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from boat_ms import constraints
-from boat_ms.engine import array as xp
-from boat_ms.engine import autodiff
-from boat_ms.engine import primitives as p
-from boat_ms.engine.graph import Node, Shape
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective, Statistics
-from boat_ms.engine.space import cut, join
+from boat_ms._engine.ir import autodiff
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import Node, Shape
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective, Statistics
+from boat_ms._engine.transforms.space import cut, join
+from boat_ms._rules import Rule
 from boat_ms.errors import BoatValueError
-from boat_ms.rules import Rule
 
 
 class Update(NamedTuple):

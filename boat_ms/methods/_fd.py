@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective
 from boat_ms.linalg._solution import unit
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State

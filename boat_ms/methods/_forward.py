@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from boat_ms.engine import array as xp
+from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel

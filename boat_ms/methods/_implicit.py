@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from boat_ms import _options, linalg
-from boat_ms.engine.lazy import Array
+from boat_ms import linalg
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
@@ -81,9 +82,9 @@ class CG(Implicit):
     damping: float = 0.0
 
     def __post_init__(self) -> None:
-        _options.count("CG's steps", self.steps, 1)
-        _options.number("CG's tol", self.tol)
-        _options.number("CG's damping", self.damping)
+        checks.count("CG's steps", self.steps, 1)
+        checks.number("CG's tol", self.tol)
+        checks.number("CG's damping", self.damping)
 
     def check(self, setup: Setup) -> None:
         self.__post_init__()
@@ -121,11 +122,11 @@ class Neumann(Implicit):
     damping: float = 0.0
 
     def __post_init__(self) -> None:
-        _options.count("Neumann's steps", self.steps)
+        checks.count("Neumann's steps", self.steps)
         if self.step_size is not None:
-            _options.number("Neumann's step_size", self.step_size, positive=True)
-        _options.number("Neumann's tol", self.tol)
-        _options.number("Neumann's damping", self.damping)
+            checks.number("Neumann's step_size", self.step_size, positive=True)
+        checks.number("Neumann's tol", self.tol)
+        checks.number("Neumann's damping", self.damping)
 
     def check(self, setup: Setup) -> None:
         self.__post_init__()

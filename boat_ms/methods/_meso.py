@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.objective import Objective
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel

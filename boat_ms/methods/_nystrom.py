@@ -6,7 +6,7 @@ import functools
 from dataclasses import KW_ONLY, dataclass
 
 from boat_ms import linalg
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Setup
 from boat_ms.methods._bilevel import Bilevel

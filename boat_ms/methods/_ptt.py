@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg import Solution
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Setup, State

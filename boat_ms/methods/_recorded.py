@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.errors import BoatRuntimeError
 from boat_ms.methods._bilevel import Bilevel, Reshape
 from boat_ms.methods._dynamics import Iterate, Sensitivity

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods._base import Method, Setup
 
@@ -15,7 +15,7 @@ def _label(method: Method, name: str) -> tuple[str, Any]:
 
 def positive(method: Method, *names: str) -> None:
     for name in names:
-        _options.number(*_label(method, name), positive=True)
+        checks.number(*_label(method, name), positive=True)
 
 
 def positive_or_none(method: Method, *names: str) -> None:
@@ -24,22 +24,22 @@ def positive_or_none(method: Method, *names: str) -> None:
 
 def not_negative(method: Method, *names: str) -> None:
     for name in names:
-        _options.number(*_label(method, name))
+        checks.number(*_label(method, name))
 
 
 def fraction(method: Method, *names: str) -> None:
     for name in names:
         label, value = _label(method, name)
-        if _options.number(label, value) > 1:
+        if checks.number(label, value) > 1:
             raise BoatValueError(f"{label} must be at most 1, not {value}.")
 
 
 def count(method: Method, name: str, least: int = 0) -> None:
-    _options.count(*_label(method, name), least)
+    checks.count(*_label(method, name), least)
 
 
 def choice(method: Method, name: str, *allowed: Any) -> None:
-    _options.choice(*_label(method, name), *allowed)
+    checks.choice(*_label(method, name), *allowed)
 
 
 def flags(method: Method, *names: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from boat_ms.engine import array as xp
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.objective import Objective
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective
 
 
 class Quadratic(Objective):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from boat_ms import _options
-from boat_ms.engine import array as xp
+from boat_ms._engine.transforms import xp
+from boat_ms._support import checks
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._dynamics import Iterate, Sensitivity
@@ -43,8 +43,8 @@ class Unroll(Method):
 
     def __post_init__(self) -> None:
         if self.truncate is not None:
-            _options.count("Unroll's truncate", self.truncate, 1)
-        _options.choice("Unroll's recompute", self.recompute, True, False)
+            checks.count("Unroll's truncate", self.truncate, 1)
+        checks.choice("Unroll's recompute", self.recompute, True, False)
 
     def check(self, setup: Setup) -> None:
         self.__post_init__()

@@ -12,23 +12,25 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from boat_ms import _options
+from boat_ms._engine.frontend.batch import FlatBatch, Stack, take_apart
+from boat_ms._engine.frontend.trace import Function
+from boat_ms._engine.transforms import lazy
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.loss import Loss
+from boat_ms._engine.transforms.space import Space
+from boat_ms._rules import DifferentiableOptimizer
+from boat_ms._support import checks
 from boat_ms.callbacks import Event
 from boat_ms.distributed import DataParallel
-from boat_ms.distributed._team import ALONE, team_for
-from boat_ms.engine import lazy
-from boat_ms.engine.batch import Parts, Stack, take_apart
-from boat_ms.engine.lazy import Array
-from boat_ms.engine.loss import Loss
-from boat_ms.engine.space import Space
-from boat_ms.engine.tracing.trace import Function
+from boat_ms.distributed._communicator import ALONE, communicator_for
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods._dynamics import Iterate
-from boat_ms.optimizers import interrupts, modes, nonfinite
-from boat_ms.optimizers.level import Level
-from boat_ms.optimizers.rates import rate_function
-from boat_ms.optimizers.solve import Kept, Solve
-from boat_ms.rules import Mirror
+from boat_ms.optimizers import _interrupts as interrupts
+from boat_ms.optimizers import _modes as modes
+from boat_ms.optimizers import _nonfinite as nonfinite
+from boat_ms.optimizers._level import Level
+from boat_ms.optimizers._rates import rate_function
+from boat_ms.optimizers._solve import Kept, Solve
 from boat_ms.tasks import Tasks
 from boat_ms.utils import op_utils
 
@@ -101,14 +103,14 @@ class InnerOptimizer(Level):
         parallel: DataParallel | None = None,
     ) -> None:
         self.steps = steps
-        self._warm_start = _options.choice("warm_start", warm_start, True, False)
-        self._batch_norm = _options.choice("batch_norm", batch_norm, "running", "batch", "frozen")
-        self._mode = _options.choice("mode", mode, "compiled", "eager")
-        self._check = _options.choice("check", check, True, False)
-        seed = ms.get_seed() if seed is None else _options.count("seed", seed)
-        team = team_for(parallel)
+        self._warm_start = checks.choice("warm_start", warm_start, True, False)
+        self._batch_norm = checks.choice("batch_norm", batch_norm, "running", "batch", "frozen")
+        self._mode = checks.choice("mode", mode, "compiled", "eager")
+        self._check = checks.choice("check", check, True, False)
+        seed = ms.get_seed() if seed is None else checks.count("seed", seed)
+        team = communicator_for(parallel)
         self._seed: int = team.gather("the seed", secrets.randbits(63) if seed is None else seed)[0]
-        self._mirror = Mirror(optimizer)
+        self._mirror = DifferentiableOptimizer(optimizer)
         super().__init__(model, loss, optimizer, self._mirror, constraints, callbacks, team)
         team.align(self._every_parameter())
         self._given_rate = learning_rate
@@ -131,7 +133,7 @@ class InnerOptimizer(Level):
 
     @steps.setter
     def steps(self, value: int) -> None:
-        self._steps = _options.count("The inner steps", value)
+        self._steps = checks.count("The inner steps", value)
 
     @property
     def warm_start(self) -> bool:
@@ -198,7 +200,7 @@ class InnerOptimizer(Level):
             self._emit(Event.BACKWARD_BEGIN)
             self.grads = tensors
             self._emit(Event.BACKWARD_END)
-            self._team.meet("an inner gradient")
+            self._team.barrier("an inner gradient")
             op_utils.update_tensor_grads(self._space.parameters, tensors)
             for parameter, value in statistics.values():
                 ops.assign(parameter, value.tensor())
@@ -242,7 +244,7 @@ class InnerOptimizer(Level):
             kept, size = solve.keep(end), nonfinite.total(end.y, *end._slots.values())
         if not math.isfinite(float(size)):
             raise nonfinite.error("the inner update", nonfinite.LOWER_RATE)
-        self._team.meet("an inner update")
+        self._team.barrier("an inner update")
         with interrupts.deferred():
             self._use(cost_fn)
             self._commit(kept.ready(), initialisation=True, restart=False)
@@ -250,7 +252,7 @@ class InnerOptimizer(Level):
         self._emit(Event.STEP_END)
 
     def _adapt(self, batch: Any, steps: int | None, *, counted: bool) -> tuple[float, Kept]:
-        count = self.steps if steps is None else _options.count("steps", steps)
+        count = self.steps if steps is None else checks.count("steps", steps)
         parts = self._one_task(batch)
         with self._showing(), self._session():
             team = self._team if counted else ALONE
@@ -266,7 +268,7 @@ class InnerOptimizer(Level):
         """This worker's part of the batch."""
         return self._team.begin([batch], self._space.parameters, False).batches[0]
 
-    def _one_task(self, batch: Any) -> Parts:
+    def _one_task(self, batch: Any) -> FlatBatch:
         if isinstance(batch, Tasks):
             raise BoatTypeError(
                 "The inner optimizer adapts to one task at a time. Loop over the Tasks, or use "
@@ -274,7 +276,7 @@ class InnerOptimizer(Level):
             )
         return take_apart(batch)
 
-    def _solve(self, batch: Parts | Stack | None, **options: Any) -> Solve:
+    def _solve(self, batch: FlatBatch | Stack | None, **options: Any) -> Solve:
         return Solve(self, self._outer_space.read(), batch, **options)
 
     def _key(self, task: int, use: int) -> tuple[int, ...]:

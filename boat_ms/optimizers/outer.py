@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, ops
 
-from boat_ms import _options, constraints, methods
+from boat_ms import constraints, methods
+from boat_ms._engine.frontend.batch import FlatBatch, take_apart
+from boat_ms._engine.transforms import lazy, xp
+from boat_ms._engine.transforms.loss import Loss
+from boat_ms._rules import NativeOptimizer, formulas
+from boat_ms._support import checks
 from boat_ms.callbacks import Event
-from boat_ms.engine import array as xp
-from boat_ms.engine import lazy
-from boat_ms.engine.batch import Parts, take_apart
-from boat_ms.engine.loss import Loss
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
 from boat_ms.methods import Method, Setup, State
-from boat_ms.optimizers import checkpoint, estimate, interrupts, nonfinite
-from boat_ms.optimizers.fit import Fit, Progress
+from boat_ms.optimizers import _checkpoint as checkpoint
+from boat_ms.optimizers import _estimate as estimate
+from boat_ms.optimizers import _interrupts as interrupts
+from boat_ms.optimizers import _nonfinite as nonfinite
+from boat_ms.optimizers._fit import Fit, Progress
+from boat_ms.optimizers._level import Level
+from boat_ms.optimizers._results import History, StepResult
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.level import Level
-from boat_ms.optimizers.results import History, StepResult
-from boat_ms.rules import Stock, formulas
 from boat_ms.tasks import Tasks
 from boat_ms.utils import op_utils
 
@@ -82,7 +85,7 @@ class OuterOptimizer(Level):
         method = methods.lookup(method)() if isinstance(method, str) else method
         if not isinstance(method, Method):
             raise BoatTypeError(f"`method` must be an object such as boat.CG(), not {method!r}.")
-        self._stock = Stock(optimizer)
+        self._stock = NativeOptimizer(optimizer)
         super().__init__(hyper, loss, optimizer, self._stock, constraints, callbacks, inner._team)
         self._inner, self._method = inner, method
         before = inner._hyper, inner._outer_space
@@ -161,7 +164,7 @@ class OuterOptimizer(Level):
             NonFiniteError: A solve or a value met a NaN or an infinity.
         """
         inner = self.inner
-        count = inner.steps if steps is None else _options.count("steps", steps)
+        count = inner.steps if steps is None else checks.count("steps", steps)
         judge = self._loss if metric is None else self._metric(metric)
         values = np.empty(len(train_batch) if isinstance(train_batch, Tasks) else 1)
         with inner._session():
@@ -222,7 +225,7 @@ class OuterOptimizer(Level):
         outcome = None
         with self._stepping((train_batch, val_batch)), self.inner._attempt():
             found = self._estimate(None)
-            self._team.meet("a hypergradient")
+            self._team.barrier("a hypergradient")
             with interrupts.deferred():
                 op_utils.update_tensor_grads(self._space.parameters, found.grads)
                 self._commit_inner(outcome := found)
@@ -314,7 +317,7 @@ class OuterOptimizer(Level):
         cost_fn, grads, _ = self._steer(grads)
         if outcome is None or outcome.huge:
             nonfinite.inspect_squares(self.parameter_names, grads)
-        self._team.meet("an outer update")
+        self._team.barrier("an outer update")
         frozen = [(q, q * 1) for q in self._space.parameters if not q.requires_grad]
         with interrupts.deferred():
             self._stock.apply(grads)
@@ -386,7 +389,7 @@ class OuterOptimizer(Level):
             inner_shapes=inner._space.shapes,
         )
 
-    def _require_reach(self, used: dict[Loss, Parts]) -> None:
+    def _require_reach(self, used: dict[Loss, FlatBatch]) -> None:
         """Refuse, once, a problem whose hypergradient is zero whatever the data."""
         inner = self.inner
         if not self._reaches and all(at is None for at in inner._shared):

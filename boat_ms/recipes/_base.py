@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from boat_ms.errors import BoatTypeError, BoatWarning, NonFiniteError
-from boat_ms.optimizers.modes import idle_layer
+from boat_ms.optimizers._modes import idle_layer
+from boat_ms.optimizers._results import History
 from boat_ms.optimizers.outer import OuterOptimizer
-from boat_ms.optimizers.results import History
 
 
 def refuse(options: Mapping[str, Any], **instead: str) -> None:

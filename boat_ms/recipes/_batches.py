@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms import _options
+from boat_ms._engine.frontend.batch import is_data
+from boat_ms._support import checks
 from boat_ms.datasets._checks import as_array
-from boat_ms.engine.batch import is_data
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.optimizers.data import check_data, one_pass
+from boat_ms.optimizers._data import check_data, one_pass
 
 
 class Batches:
@@ -44,8 +44,8 @@ class Batches:
                 f"{[array.shape for array in self._arrays]}."
             )
         self._samples = len(self._arrays[0])
-        self._count = math.ceil(self._samples / _options.count("The batch size", size, 1))
-        self._seed, self._passes = _options.count("seed", seed), 0
+        self._count = math.ceil(self._samples / checks.count("The batch size", size, 1))
+        self._seed, self._passes = checks.count("seed", seed), 0
 
     def __len__(self) -> int:
         return self._count

@@ -10,13 +10,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from boat_ms import _options
-from boat_ms.engine.lazy import to_tensor
+from boat_ms._engine.transforms.lazy import to_tensor
+from boat_ms._support import checks
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
+from boat_ms.optimizers._modes import switched, without_dropout
+from boat_ms.optimizers._results import History
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.modes import switched, without_dropout
-from boat_ms.optimizers.results import History
 from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._batches import Batches, columns
 from boat_ms.recipes._supervised import Criterion, criterion, holder, outputs_of, trainable
@@ -117,7 +117,7 @@ class LabelCleaner(Recipe):
         self._labelled = (inputs, labels.ravel(), batch_size) if classifier else None
         if confidence is None:
             confidence = 3.0 if classifier else 0.0
-        if sureness := _options.number("confidence", confidence):
+        if sureness := checks.number("confidence", confidence):
             sources.append(Batches(inputs, size=batch_size, seed=seed + 2))
         self._judging = _Judging(*sources)
 
@@ -150,7 +150,7 @@ class LabelCleaner(Recipe):
         scores = holder([np.zeros(len(rows))], "sample_scores")
         # Adagrad moves a score only when its sample is in the batch, and by an amount that does
         # not depend on the gradient's scale. So one rate suits any number of samples.
-        rate = _options.number("outer_lr", outer_lr, positive=True)
+        rate = checks.number("outer_lr", outer_lr, positive=True)
         optimizer = nn.Adagrad(scores.trainable_params(), accum=1e-30, learning_rate=rate)
         method = Unroll() if method is None else method
         super().__init__(
@@ -182,7 +182,7 @@ class LabelCleaner(Recipe):
             confirm: For a classifier, leave out those whose label the model predicts. A low weight
                 alone may mean only that a sample is of little use.
         """
-        if _options.number("threshold", threshold) > 1:
+        if checks.number("threshold", threshold) > 1:
             raise BoatValueError(f"threshold is a weight from 0 to 1, not {threshold}.")
         order = np.argsort(self.model.values[0].asnumpy(), kind="stable")
         rows = order[self.weights()[order] < threshold]

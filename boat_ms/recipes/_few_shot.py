@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods import CG, IMAML, FirstOrder, Method, Reptile, Unroll
+from boat_ms.optimizers._modes import predicting, without_dropout
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.modes import predicting, without_dropout
 from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._supervised import (
     FLOATS,
@@ -137,13 +137,13 @@ class FewShotLearner(Recipe):
         callbacks: Iterable[Any] | None = None,
         **inner_options: Any,
     ) -> None:
-        own_method, own_steps = _ALGORITHMS[_options.choice("algorithm", algorithm, *_ALGORITHMS)]
+        own_method, own_steps = _ALGORITHMS[checks.choice("algorithm", algorithm, *_ALGORITHMS)]
         if head is not None and algorithm != "anil":
             raise BoatValueError(f'`head` is for "anil"; {algorithm!r} adapts the whole model.')
         refuse(inner_options, steps="inner_steps")
         if isinstance(outer_lr, Real | str):
-            outer_lr = _options.number("outer_lr", outer_lr, positive=True)
-        rate = _options.number("inner_lr", inner_lr, positive=True)
+            outer_lr = checks.number("outer_lr", outer_lr, positive=True)
+        rate = checks.number("inner_lr", inner_lr, positive=True)
         learned, fit = trainable(model), mean_loss(loss)
         adapted = _head(model, head) if algorithm == "anil" else list(learned)
         options = {"batch_norm": "batch", **inner_options}
@@ -180,7 +180,7 @@ class FewShotLearner(Recipe):
             metric: ``metric(outputs, targets)``. By default the accuracy for integer targets, and
                 the loss for floats.
         """
-        wanted = _options.count("tasks", tasks, 1)
+        wanted = checks.count("tasks", tasks, 1)
         if metric not in self._judges:  # the same function each time, so that it is traced once
             self._judges[metric] = without_dropout(mean_loss(metric, "metric"))
         values = itertools.chain.from_iterable(

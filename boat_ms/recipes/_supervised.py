@@ -11,8 +11,8 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._mindspore.optimizers import quiet
+from boat_ms._rules import DifferentiableOptimizer
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.rules import Mirror
 
 #: ``loss(outputs, targets)``, as MindSpore's own losses are called.
 Criterion = Callable[[Any, Any], Tensor]
@@ -25,7 +25,7 @@ def trainable(model: Any, optimizer: Any = None) -> list[Parameter]:
     if not isinstance(model, nn.Cell):
         raise BoatTypeError(f"`model` must be an instance of mindspore.nn.Cell, not {model!r}.")
     if optimizer is not None:
-        held = list(Mirror(optimizer).parameters)
+        held = list(DifferentiableOptimizer(optimizer).parameters)
         if {*map(id, held)}.isdisjoint(map(id, model.get_parameters())):
             raise BoatValueError(
                 "`inner_optimizer` holds no parameter of this model, so nothing would train. "

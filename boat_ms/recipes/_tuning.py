@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.constraints import Box
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
+from boat_ms.optimizers._level import unique_names
+from boat_ms.optimizers._modes import without_dropout
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.optimizers.level import unique_names
-from boat_ms.optimizers.modes import without_dropout
 from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._supervised import Criterion, adam, holder, mean_loss, trainable
 
@@ -24,8 +24,8 @@ class _Logarithms:
     """A positive setting for each of some parameters, learned as logarithms that they may share."""
 
     def __init__(self, parameters: Sequence[Parameter], per: str, initial: float, name: str):
-        _options.choice("per", per, "model", "layer", "weight")
-        start = math.log(_options.number("initial", initial, positive=True))
+        checks.choice("per", per, "model", "layer", "weight")
+        start = math.log(checks.number("initial", initial, positive=True))
         self._names = unique_names(q.name for q in parameters)
         self._shared = per == "model"
         shapes = [q.shape if per == "weight" else () for q in parameters]
@@ -40,7 +40,7 @@ class _Logarithms:
 
     def optimizer(self, rate: float) -> nn.Optimizer:
         # Gradients in a logarithm are tiny where the setting is; the usual epsilon would stall it.
-        rate = _options.number("outer_lr", rate, positive=True)
+        rate = checks.number("outer_lr", rate, positive=True)
         return adam(self.cell.trainable_params(), rate, beta2=0.99, eps=1e-12)
 
 
@@ -99,7 +99,7 @@ class WeightDecayTuner(Recipe):
         parameters, fit = trainable(model, inner_optimizer), mean_loss(loss)
         weights = [q for q in parameters if q.ndim > 1] or parameters
         self._decays = decays = _Logarithms(weights, per, initial, "log_decay")
-        if _options.number("maximum", maximum, positive=True) < initial:
+        if checks.number("maximum", maximum, positive=True) < initial:
             raise BoatValueError(f"initial={initial} is above maximum={maximum}. Raise `maximum`.")
 
         def penalised(batch: Any, hyper: Any, model: Any) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspore import Parameter, Tensor
 
-from boat_ms import _options
+from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError, ConvergenceWarning
 from boat_ms.utils._checks import matching, tensor_list
 from boat_ms.utils._gradients import grad_unused_zero
@@ -137,11 +137,11 @@ def _implicit(
 
 def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_Linear, _Linear]:
     # The engine is built on this package, so it is imported late.
-    from boat_ms.engine import lazy
-    from boat_ms.engine.batch import take_apart
-    from boat_ms.engine.loss import Loss
-    from boat_ms.engine.space import Space
-    from boat_ms.engine.tracing.trace import Function
+    from boat_ms._engine.frontend.batch import take_apart
+    from boat_ms._engine.frontend.trace import Function
+    from boat_ms._engine.transforms import lazy
+    from boat_ms._engine.transforms.loss import Loss
+    from boat_ms._engine.transforms.space import Space
 
     if isinstance(loss, Tensor) or not callable(loss):
         raise BoatTypeError(
@@ -169,9 +169,9 @@ def _solve(
     solver: str, linear: _Linear, b: list[Tensor], steps: int, tol: float, **options: Any
 ) -> list[Tensor]:
     from boat_ms import linalg
-    from boat_ms.engine import lazy
+    from boat_ms._engine.transforms import lazy
 
-    steps, tol = _options.count("The number of steps", steps), _options.number("tol", tol)
+    steps, tol = checks.count("The number of steps", steps), checks.number("tol", tol)
 
     def like_b(vector: Any) -> list[Tensor]:
         flat, parts = vector.numpy(), []

@@ -11,10 +11,11 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn
-from quadratic_run import BATCH, Reported, Run, loss_at
+from support.quadratic_run import BATCH, Reported, Run, loss_at
 
-from boat_ms import Tasks, _archive
+from boat_ms import Tasks
 from boat_ms import callbacks as cb
+from boat_ms._support import archive
 from boat_ms.callbacks import _wrappers
 from boat_ms.errors import BoatError, BoatWarning, NonFiniteError
 
@@ -137,7 +138,7 @@ def test_the_checkpointer_keeps_the_last_and_the_best_and_spares_other_files(tmp
     with pytest.warns(BoatWarning, match="did not resume"):
         Run([saver, Reported(outer_loss=[5.0, 4.0, 1.0, 2.0, 3.0, 2.0, 2.0])]).run(7)
     assert names(tmp_path) == ["best.ckpt", *(f"step-0000000{n}.ckpt" for n in (1, 6, 7))]
-    assert _archive.read(saver.best_path)[1]["outer"]["step_count"] == 3
+    assert archive.read(saver.best_path)[1]["outer"]["step_count"] == 3
     assert saver.latest().name == "step-00000007.ckpt"
 
 
@@ -145,7 +146,7 @@ def test_a_failed_save_deletes_nothing_and_is_not_counted(tmp_path, monkeypatch)
     saver = cb.Checkpointer(tmp_path, every=1, keep_last=1, monitor="outer_loss")
     optimizer = Run([saver]).run(1)
     before = saver.state_dict()
-    monkeypatch.setattr(_archive.os, "fsync", lambda file: 1 / 0)
+    monkeypatch.setattr(archive.os, "fsync", lambda file: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         optimizer.one()
     assert names(tmp_path) == ["best.ckpt", "step-00000001.ckpt"]

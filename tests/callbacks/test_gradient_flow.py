@@ -7,8 +7,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from problems import Holder, Ridge, ridge_loss, val_loss
-from quadratic_run import BATCH, SGD, Reported, Run, outer_loss
+from support.problems import Holder, Ridge, ridge_loss, val_loss
+from support.quadratic_run import BATCH, SGD, Reported, Run, outer_loss
 
 import boat_ms as boat
 from boat_ms import callbacks as cb

@@ -3,7 +3,7 @@
 import mindspore as ms
 import numpy as np
 import pytest
-from quadratic_run import BATCH, Run, loss_at, outer_loss
+from support.quadratic_run import BATCH, Run, loss_at, outer_loss
 
 from boat_ms import callbacks as cb
 from boat_ms.callbacks import Callback, Event, Phase, handles

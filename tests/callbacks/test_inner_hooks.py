@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
-from problems import Ridge, central_difference, flat, relative_error, ridge_loss, val_loss
-from quadratic_run import SGD
+from support.problems import Ridge, central_difference, flat, relative_error, ridge_loss, val_loss
+from support.quadratic_run import SGD
 
 import boat_ms as boat
+from boat_ms._engine.backends.native.executable import Executable
 from boat_ms.callbacks import CancelStep, Event, handles
-from boat_ms.engine.codegen.executable import Executable
 
 METHODS = {
     "unroll": boat.Unroll,

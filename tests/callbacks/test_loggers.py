@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from quadratic_run import BATCH, Reported, Run, loss_at
+from support.quadratic_run import BATCH, Reported, Run, loss_at
 
 from boat_ms import callbacks as cb
 from boat_ms.errors import BoatError

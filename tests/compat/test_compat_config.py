@@ -4,7 +4,7 @@ import importlib
 import json
 
 import pytest
-from compat_support import Program, loss_config
+from support.compat import Program, loss_config
 
 import boat_ms as boat
 from boat_ms import methods

@@ -4,8 +4,8 @@ import json
 import os
 
 import pytest
-from compat_support import Program, loss_config
 from mindspore import Tensor
+from support.compat import Program, loss_config
 
 import boat_ms as boat
 from boat_ms._compat import loss_log

@@ -6,10 +6,10 @@ import json
 import mindspore as ms
 import numpy as np
 import pytest
-from compat_support import RATE, UPPER_RATE, Program, feed, loss_config, lower_loss, upper_loss
 from mindspore import COOTensor, Tensor, nn, ops
 from numpy.testing import assert_allclose
-from problems import Holder, central_difference, flat
+from support.compat import RATE, UPPER_RATE, Program, feed, loss_config, lower_loss, upper_loss
+from support.problems import Holder, central_difference, flat
 
 import boat_ms as boat
 from boat_ms.methods import Estimate

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from compat_support import RATE, Program, loss_config
+from support.compat import RATE, Program, loss_config
 
 import boat_ms as boat
 from boat_ms import methods as m

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from compat_support import RATE, Program, lower_loss, upper_loss
 from mindspore import Tensor, ops
 from numpy.testing import assert_allclose
-from problems import flat
+from support.compat import RATE, Program, lower_loss, upper_loss
+from support.problems import flat
 
 import boat_ms as boat
 from boat_ms import utils

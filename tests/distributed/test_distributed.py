@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 import worker_script
 from mindspore import nn, ops
-from problems import Holder, relative_error
+from support.problems import Holder, relative_error
 
 import boat_ms as boat
+from boat_ms._engine.frontend.batch import take_apart
 from boat_ms.distributed._samples import require_mean
-from boat_ms.engine.batch import take_apart
 
 
 def launch(job, folder):

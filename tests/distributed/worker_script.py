@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from mindspore import nn, ops
-from problems import Holder, flat
+from support.problems import Holder, flat
 
 import boat_ms as boat
 from boat_ms import callbacks as cb

@@ -3,12 +3,12 @@
 import copy
 import itertools
 
-import method_rules as rules
 import numpy as np
 import pytest
-from method_rules import OTHER_VAL, OUTER_RATE, TRAIN, VAL, X0, Y0, build, nested
 from mindspore import ops
-from problems import flat
+from support import method_rules as rules
+from support.method_rules import OTHER_VAL, OUTER_RATE, TRAIN, VAL, X0, Y0, build, nested
+from support.problems import flat
 
 import boat_ms as boat
 from boat_ms import methods as m

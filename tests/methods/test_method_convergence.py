@@ -6,7 +6,7 @@ from math import pi
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from problems import Holder, Ridge, flat, relative_error
+from support.problems import Holder, Ridge, flat, relative_error
 
 import boat_ms as boat
 from boat_ms import methods as m

@@ -4,12 +4,12 @@ import copy
 import re
 from pathlib import Path
 
-import method_rules as rules
 import numpy as np
 import pytest
-from method_rules import OTHER_VAL, RATE, STEPS, TRAIN, VAL, X0, Y0, build
 from mindspore import nn, ops
-from problems import Holder, central_difference, flat
+from support import method_rules as rules
+from support.method_rules import OTHER_VAL, RATE, STEPS, TRAIN, VAL, X0, Y0, build
+from support.problems import Holder, central_difference, flat
 
 import boat_ms as boat
 from boat_ms import methods as m

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import resumable_run
 from mindspore import nn
-from optimizer_support import assert_close, ridge, snapshot, values
-from problems import Holder, Ridge, ridge_loss, val_loss
+from support.optimizers import assert_close, ridge, snapshot, values
+from support.problems import Holder, Ridge, ridge_loss, val_loss
 
 import boat_ms as boat
-from boat_ms import _archive
 from boat_ms import callbacks as cb
+from boat_ms._support import archive
 from boat_ms.methods import Estimate, xp
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
@@ -184,13 +184,13 @@ def test_a_function_that_only_one_run_gives_the_method_is_a_mismatch(tmp_path):
 def test_a_damaged_or_foreign_file_changes_nothing(tmp_path):
     problem, outer = ridge()
     whole, path = snapshot(outer, tmp_path), tmp_path / "bad.ckpt"
-    weights = _archive.read(tmp_path / "snapshot.ckpt")[0]
+    weights = archive.read(tmp_path / "snapshot.ckpt")[0]
     outer.step(problem.train, problem.val)
     before = snapshot(outer, tmp_path)
     for write, message in [
         (lambda: path.write_bytes(whole[:-9]), "truncated"),
         (lambda: path.write_bytes(whole[:60] + b"?" + whole[61:]), "corrupted"),
-        (lambda: _archive.write(path, weights, {}), "not written by `outer.save`"),
+        (lambda: archive.write(path, weights, {}), "not written by `outer.save`"),
         (lambda: ms.save_checkpoint(problem.model, str(path)), "not a boat_ms checkpoint"),
         (path.unlink, "does not exist"),
     ]:

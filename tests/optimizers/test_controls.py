@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 from mindspore.experimental import optim
-from optimizer_support import Affine, assert_close, fit_loss, ridge, snapshot, values
-from problems import Ridge, flat
+from support.optimizers import Affine, assert_close, fit_loss, ridge, snapshot, values
+from support.problems import Ridge, flat
 
 import boat_ms as boat
-from boat_ms.engine.codegen.executable import Executable
+from boat_ms._engine.backends.native.executable import Executable
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
 

@@ -4,8 +4,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
-from optimizer_support import Descent, ridge, snapshot
-from problems import Holder, Ridge, ridge_loss, val_loss
+from support.optimizers import Descent, ridge, snapshot
+from support.problems import Holder, Ridge, ridge_loss, val_loss
 
 import boat_ms as boat
 from boat_ms.callbacks import Event

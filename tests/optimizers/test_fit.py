@@ -6,13 +6,13 @@ import time
 import mindspore.dataset as ds
 import numpy as np
 import pytest
-from optimizer_support import assert_close, descend, ridge, snapshot, values
-from problems import Ridge, central_difference
+from support.optimizers import assert_close, descend, ridge, snapshot, values
+from support.problems import Ridge, central_difference
 
 import boat_ms as boat
+from boat_ms._engine.backends.native.executable import Executable
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep, Event, Phase, handles
 from boat_ms.datasets import SinusoidTasks
-from boat_ms.engine.codegen.executable import Executable
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
 

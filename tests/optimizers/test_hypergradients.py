@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from mindspore import nn, ops
 from mindspore.experimental import optim
-from optimizer_support import Affine, Descent, assert_close, descend, fit_loss, ridge, values
-from problems import Holder, Ridge, central_difference, flat, ridge_loss, val_loss
+from support.optimizers import Affine, Descent, assert_close, descend, fit_loss, ridge, values
+from support.problems import Holder, Ridge, central_difference, flat, ridge_loss, val_loss
 
 import boat_ms as boat
 

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
-from optimizer_support import Descent, assert_close, descend, ridge, snapshot, values
-from problems import Holder, Ridge, central_difference, flat
+from support.optimizers import Descent, assert_close, descend, ridge, snapshot, values
+from support.problems import Holder, Ridge, central_difference, flat
 
 import boat_ms as boat
-from boat_ms.engine import lazy
+from boat_ms._engine.transforms import lazy
 from boat_ms.methods import Estimate, Iterate, xp
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")

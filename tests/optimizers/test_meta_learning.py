@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
-from optimizer_support import Affine, Descent, assert_close, fit_loss, snapshot, values
-from problems import Holder, central_difference
+from support.optimizers import Affine, Descent, assert_close, fit_loss, snapshot, values
+from support.problems import Holder, central_difference
 
 import boat_ms as boat
 

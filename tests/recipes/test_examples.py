@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from boat_ms import OuterOptimizer, __main__, _demo, _doctor
+from boat_ms import OuterOptimizer, __main__
+from boat_ms._cli import demo, doctor
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -103,10 +104,10 @@ def test_the_demo_cleans_quietly_without_the_extras(tmp_path):
 
 
 def test_the_demo_splits_the_digits_around_one_test_set():
-    parts = _demo.split(1)
+    parts = demo.split(1)
     assert [len(part) for part in parts] == [1000, 100, 697]
     assert sorted(np.concatenate(parts)) == list(range(1797))
-    assert (parts[2] == _demo.split(2)[2]).all() and (parts[1] != _demo.split(2)[1]).any()
+    assert (parts[2] == demo.split(2)[2]).all() and (parts[1] != demo.split(2)[1]).any()
 
 
 @pytest.mark.parametrize("option", [("--seed", "-1"), ("--output", "."), ("--output", "a.txt")])
@@ -118,5 +119,5 @@ def test_the_demo_refuses_a_bad_option_at_once(option, capsys):
 
 @pytest.mark.parametrize(("arguments", "device"), [([], None), (["--device", "CPU"], "CPU")])
 def test_doctor_gets_the_device_and_gives_the_status(monkeypatch, arguments, device):
-    monkeypatch.setattr(_doctor, "run", {device: 3}.get)
+    monkeypatch.setattr(doctor, "run", {device: 3}.get)
     assert __main__.main(["doctor", *arguments]) == 3

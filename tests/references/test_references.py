@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference_inputs as inputs
 from mindspore import Tensor, nn, ops
-from problems import Holder, flat, relative_error
+from support.problems import Holder, flat, relative_error
 
 import boat_ms as boat
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms._archive import as_path, replacing
+from boat_ms._support.archive import as_path, replacing
 from boat_ms.callbacks._logging.base import Histogram, Logger, LogPoint
 from boat_ms.callbacks._logging.lines import LineFile
 from boat_ms.errors import BoatValueError

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from boat_ms._archive import replacing
+from boat_ms._support.archive import replacing
 from boat_ms.errors import BoatValueError
 
 __all__ = ["LineFile"]

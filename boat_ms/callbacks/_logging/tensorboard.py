@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms._archive import as_path
+from boat_ms._support.archive import as_path
 from boat_ms.callbacks._base import handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._logging.base import Histogram, Logger, LogPoint

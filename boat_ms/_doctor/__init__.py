@@ -1,5 +1,0 @@
-"""``python -m boat_ms doctor``: second derivatives of each layer, stock against ours."""
-
-from boat_ms._doctor.report import run
-
-__all__ = ["run"]

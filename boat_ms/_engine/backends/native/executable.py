@@ -1,0 +1,128 @@
+"""A graph as a function of Tensors, compiled or run kernel by kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor
+
+from boat_ms._engine.backends.native import accuracy, fusion, kernels
+from boat_ms._engine.backends.native.views import Buffer, Names, View, Writer, dense
+from boat_ms._engine.ir.graph import INPUT, Node, Program, ordered
+from boat_ms._mindspore import compiler
+from boat_ms.errors import BoatValueError
+
+#: A Tensor, or on the CPU a contiguous NumPy array that has not had to become one yet.
+Value = Any
+
+
+def as_tensor(value: Value) -> Tensor:
+    return Tensor.from_numpy(value) if type(value) is np.ndarray else value
+
+
+class Executable:
+    """Runs an expanded program. Results never share memory with the arguments.
+
+    ``as_eager`` keeps the stock kernels' own errors, for a comparison with eager MindSpore.
+    """
+
+    #: How many graphs this process has compiled.
+    compilations = 0
+
+    def __init__(self, program: Program, *, compiled: bool, as_eager: bool = False) -> None:
+        order = ordered(program.outputs)
+        needed = {node for node in order if node.op is INPUT and node.size}
+        self._used = [i for i, node in enumerate(program.inputs) if node in needed]
+        self._names = [f"a{i}" for i in self._used]
+        self._compiled = compiled and bool(self._used)
+        self._run: Callable[..., Any] | None = None
+        self._direct: Callable[..., Any] | None = None
+        halved = any(node.dtype == np.float16 for node in order)  # C has no portable half type
+        writer = Writer(fusing=self._compiled and not halved and fusion.available())
+        if not (writer.fusing or as_eager):
+            program = Program(program.inputs, tuple(accuracy.sharpened(program.outputs)))
+            order = ordered(program.outputs)
+        views: dict[Node, View] = {}
+        for i, name in zip(self._used, self._names, strict=True):
+            node = program.inputs[i]
+            views[node] = dense(writer.argument(name, node.shape, node.dtype), node.shape)
+        for node in order:
+            if node.size == 0:
+                views[node] = dense(Buffer(node.dtype, value=np.zeros(0, node.dtype)), node.shape)
+            elif node not in views:
+                args = (views[arg] for arg in node.args)
+                views[node] = kernels.KERNELS[node.op](writer, node, *args)
+        results = Names(kernels.result(writer, views[n]) for n in program.outputs if n.size)
+        if writer.fusing:
+            lines = fusion.fuse(writer, self._names, results)
+            if not isinstance(lines, list):
+                self._direct, lines = lines, ["# fused into one C function"]
+                Executable.compilations += 1
+        elif self._compiled:
+            lines = [str(instruction) for instruction in writer.instructions]
+        else:
+            lines = _interpreted(writer, results)
+        self.lines = [*lines, f"return {results}"]
+        self._outputs = [(node.size, (node.shape, node.dtype)) for node in program.outputs]
+        self._objects = writer.objects
+
+    def __call__(self, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(map(as_tensor, self.run(args)))
+
+    def run(self, args: Sequence[Value]) -> Sequence[Value]:
+        """As a call, but results stay NumPy arrays where they were computed as such."""
+        used = [args[i] for i in self._used]
+        try:
+            results: Sequence[Value] = (self._direct or self._through_mindspore)(*used)
+        except (RuntimeError, ValueError, IndexError) as error:
+            self._run = None  # a graph that has failed cannot run again
+            if not _out_of_range(error):
+                raise
+            raise BoatValueError(
+                "An index or a class label is out of range. Check the batch's labels against the "
+                "size of the model's output, and its indices against what they select from."
+            ) from None
+        if len(results) == len(self._outputs):
+            return results
+        filled = iter(results)
+        return tuple(next(filled) if n else np.zeros(*kind) for n, kind in self._outputs)
+
+    def _through_mindspore(self, *args: Value) -> Any:
+        tensors = [as_tensor(arg) for arg in args]
+        if self._run is None:
+            self._run = self._build(tensors)
+        results = self._run(*tensors)
+        # Kernels report errors late, and calls queued back to back stall each other.
+        compiler.synchronize()
+        return results
+
+    def _build(self, args: Sequence[Tensor]) -> Callable[..., Any]:
+        function = compiler.define(self._names, self.lines, self._objects)
+        if not self._compiled:
+            return function
+        Executable.compilations += 1
+        return compiler.Graph(function, args)
+
+
+def _out_of_range(error: Exception) -> bool:
+    # MindSpore's runtime tells only in words which kernel failed, or what a custom one returned.
+    signs = "'Gather'", f") is {fusion.OUT_OF_RANGE}."
+    return isinstance(error, IndexError) or any(sign in str(error) for sign in signs)
+
+
+def _interpreted(writer: Writer, results: Sequence[str]) -> list[str]:
+    """Lines that run eagerly, and free each value after its last use."""
+    gather, wait = writer.primitive("Gather"), writer.refer("wait", lambda: compiler.synchronize)
+    last_use = {name: step for step in writer.instructions for name in writer.variables(step)}
+    temporary = {step.result for step in writer.instructions} - set(results)
+    lines = []
+    for step in writer.instructions:
+        lines.append(str(step))
+        # A kernel queued behind a failed gather can crash the process.
+        if step.function == gather and step.args[1] not in writer.values:
+            lines.append(f"{wait}()")
+        done = temporary.intersection(writer.variables(step))
+        lines += [f"del {name}" for name in sorted(done) if last_use[name] is step]
+    return lines

@@ -1,0 +1,75 @@
+"""The node for a result of an operation that has no lowering."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor
+
+from boat_ms._engine.frontend import foreign
+from boat_ms._engine.frontend.lowering import Call
+from boat_ms._engine.frontend.nesting import collect
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import Node, inputs_of, make, ordered
+from boat_ms._mindspore import compiler, dtypes
+
+_RANDOM = re.compile(
+    "Rand|Dropout|Bernoulli|Multinomial|Uniform|Normal(?!i)|Poisson|Gamma$|Laplace$|Shuffle$"
+    "|Exponential|Cauchy|Sampler$|Generator"
+)
+# The shape of the result depends on the values, so these count as reading them.
+_RAGGED = re.compile("NonZero|Unique|Bincount|ListDiff|^Range$")
+
+
+def fallback(
+    call: Call, label: str, args: Any, tensors: dict[Node, Tensor], out: Tensor, result: Any
+) -> Node:
+    """A constant, a foreign call, or a refusal that is raised only if the loss needs ``out``."""
+    kind = out.shape, dtypes.to_numpy(out.dtype)
+    nodes = collect(Node, args)
+    if _RANDOM.search(call.name):
+        reason = f"{label} draws random numbers that cannot be replayed in the reverse pass. "
+        reason += "Use dropout, `ops.randn` or `ops.rand`, or put the numbers in the batch."
+        return make(foreign.REFUSED, (), (reason,), *kind)
+    if _RAGGED.search(call.name) and kind[1].kind != "f":
+        for node in nodes:
+            call.value(node)
+        return p.constant(out.asnumpy())
+    if not inputs_of(nodes) and not _holds_refusal(nodes):
+        return p.constant(out.asnumpy())
+    op = call.op or compiler.primitive_for(call.name, args)
+    if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
+        reason = f"{label} cannot be compiled.\n{foreign.REMEDIES}"
+        return make(foreign.REFUSED, (), (reason,), *kind)
+    index = None if result is out else [item is out for item in result].index(True)
+    return _foreign(op, label, args, index, [tensors[node] for node in nodes], kind)
+
+
+def _holds_refusal(nodes: list[Node]) -> bool:
+    return any(node.op is foreign.REFUSED for node in ordered(nodes))
+
+
+def _foreign(
+    op: Any, label: str, args: Any, index: int | None, example: list[Tensor], kind: Any
+) -> Node:
+    nodes: list[Node] = []
+    objects: dict[str, Any] = {"op": op}
+
+    def source(arg: Any) -> str:
+        if isinstance(arg, Node):
+            nodes.append(arg)
+            return f"a{len(nodes) - 1}"
+        if isinstance(arg, tuple | list):
+            return "(" + "".join(f"{source(item)}, " for item in arg) + ")"
+        objects[name := f"c{len(objects)}"] = arg
+        return name
+
+    given = ", ".join(map(source, compiler.own_arguments(op, args)))
+    code = f"op({given})" + ("" if index is None else f"[{index}]")
+    key: Any = (type(op), repr(op), code, repr(objects), tuple((n.shape, n.dtype) for n in nodes))
+    names = [f"a{i}" for i in range(len(nodes))]
+    function = compiler.define(names, [f"return {code}"], objects)
+    values = [np.array(tensor.asnumpy()) for tensor in example]
+    return foreign.call(foreign.Foreign(key, label, function, values), nodes, *kind)

@@ -1,0 +1,90 @@
+"""Normalization layers, norms and distances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from boat_ms._engine.frontend.lowering.registry import Call, lowers
+from boat_ms._engine.frontend.lowering.shapes import per_channel
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import FLOAT, Node
+
+
+def _centred(x: Node, axes: Iterable[int]) -> tuple[Node, Node]:
+    """``x`` less its mean, and its variance. Half precision would overflow in the squares."""
+    x = p.cast(x, np.promote_types(x.dtype, FLOAT))
+    centred = x - p.mean(x, axes)
+    return centred, p.mean(centred * centred, axes)
+
+
+@lowers("BatchNorm")
+def _batch_norm(call: Call, x: Node, *args: Any) -> Node:
+    training, epsilon, _, layout = args[4:]
+    channel = x.ndim - 1 if layout == 1 else 1
+    scale, shift, mean, variance = (a if layout == 1 else per_channel(a, x) for a in args[:4])
+    if training:
+        centred, variance = _centred(x, [axis for axis in range(x.ndim) if axis != channel])
+    else:
+        centred = x - mean
+    return centred * (scale / p.sqrt(variance + epsilon)) + shift
+
+
+@lowers("LayerNorm")
+def _layer_norm(call: Call, x: Node, scale: Node, shift: Node, *options: Any) -> Node:
+    first, _, epsilon = options
+    centred, variance = _centred(x, range(first % x.ndim, x.ndim))
+    return centred * (1 / p.sqrt(variance + epsilon)) * scale + shift
+
+
+@lowers("GroupNorm")
+def _group_norm(call: Call, x: Node, groups: int, scale: Any, shift: Any, epsilon: float) -> Node:
+    grouped = p.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    centred, variance = _centred(grouped, range(2, grouped.ndim))
+    out = p.reshape(centred * (1 / p.sqrt(variance + epsilon)), x.shape)
+    out = out if scale is None else out * per_channel(scale, x)
+    return out if shift is None else out + per_channel(shift, x)
+
+
+@lowers("LRN")
+def _local_response(call: Call, x: Node) -> Node:
+    op, channels = call.op, np.arange(x.shape[1])
+    band = p.constant(abs(channels[:, None] - channels) <= op.depth_radius, x.dtype)
+    energy = p.contract(x * x, band, "nchw", "cd", "ndhw")
+    return x * p.power(op.bias + op.alpha * energy, -op.beta)
+
+
+def _norm(x: Node, order: float, axes: Any) -> Node:
+    """The p-norm. Its derivatives at the origin are taken as zero."""
+    if order == 2:
+        return p.safe_sqrt(p.total(x * x, axes))
+    size = p.absolute(x)
+    if order == 0:
+        return p.total(p.sign(size), axes)
+    if order == 1:
+        return p.total(size, axes)
+    if math.isinf(order):
+        return p.largest(size, axes) if order > 0 else -p.largest(-size, axes)
+    if order < 0:
+        return p.power(p.total(p.power(size, order), axes), 1 / order)
+
+    def raised(base: Node, exponent: float) -> Node:
+        return p.gate(p.power(base + p.cast(base <= 0, base.dtype), exponent), base)
+
+    return raised(p.total(raised(size, order), axes), 1 / order)
+
+
+@lowers("LpNorm")
+def _lp_norm(call: Call, x: Node) -> Node:
+    axes = call.op.axis
+    return p.reshape(_norm(x, call.op.p, None if axes in ((), []) else axes), call.shape)
+
+
+@lowers("Cdist")
+def _distances(call: Call, a: Node, b: Node, order: float) -> Node:
+    rows = p.reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
+    columns = p.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+    return p.reshape(_norm(rows - columns, order, -1), call.shape)

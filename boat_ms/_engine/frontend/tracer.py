@@ -1,0 +1,215 @@
+"""Builds the graph of a loss by watching it run on real values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from boat_ms._engine.frontend.bprop import run_with_bprop
+from boat_ms._engine.frontend.fallback import fallback
+from boat_ms._engine.frontend.lowering import LOWERINGS, Call
+from boat_ms._engine.frontend.nesting import collect, map_nested
+from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import INDEX, Node, inputs_of, placeholder
+from boat_ms._mindspore import capture, compiler, dtypes, storage
+from boat_ms.errors import BoatValueError
+
+_LIBRARIES = (str(Path(ms.__file__).parent), str(Path(np.__file__).parent))
+_OURS = (str(Path(__file__).parents[1]), str(Path(capture.__file__).parent))
+
+
+class Tracer:
+    """Maps each Tensor that a loss touches to the node that computes it."""
+
+    def __init__(self, box: Sandbox) -> None:
+        self.box = box
+        box.on_bprop = functools.partial(run_with_bprop, self)
+        #: Tensors that the loss found by itself, such as frozen layers. They stay inputs.
+        self.captured: dict[Node, Tensor] = {}
+        #: The inputs whose values reached the host, and where that first happened.
+        self.reads: dict[Node, str] = {}
+        #: Each operation's node, real result and description, to locate a disagreement.
+        self.history: list[tuple[Node, Tensor, str]] = []
+        # Holding each Tensor keeps its id from being reused.
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self._fresh: dict[int, Tensor] = {}
+        self.read_count = 0
+        self._busy = False
+
+    def bind(self, tensor: Tensor, node: Node) -> None:
+        self._nodes[id(tensor)] = (tensor, node)
+
+    def node(self, tensor: Tensor) -> Node:
+        if id(tensor) not in self._nodes:
+            with self.paused():
+                self.bind(tensor, self._discover(tensor))
+        return self._nodes[id(tensor)][1]
+
+    def _discover(self, tensor: Tensor) -> Node:
+        if id(tensor) in self._fresh:
+            return p.constant(tensor.asnumpy())
+        kind = tensor.shape, dtypes.to_numpy(tensor.dtype)
+        for i, (_, drawn) in enumerate(self.box.noise.draws):
+            if drawn is tensor:
+                return placeholder(("noise", i), *kind)
+        if (alias := self._alias(tensor)) is not None:
+            return alias
+        node = placeholder(("captured", len(self.captured)), *kind)
+        self.captured[node] = tensor
+        return node
+
+    def _alias(self, tensor: Tensor) -> Node | None:
+        """A detached view of a Parameter, such as ``w.data``, moves with it."""
+        if isinstance(tensor, Parameter) or not (address := storage.address(tensor)):
+            return None
+        for other, node in self._nodes.values():
+            alike = isinstance(other, Parameter) and other.dtype == tensor.dtype
+            if alike and storage.address(other) == address:
+                index = p.constant(storage.positions(tensor) - other.storage_offset(), INDEX)
+                entries = p.take(p.reshape(node, (-1,)), index, 0)
+                return p.stop_gradient(p.reshape(entries, tensor.shape))
+        return None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record nothing, so that the tracer can use MindSpore itself."""
+        before, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        patches: dict[tuple[type, str], Callable[..., Any]] = {
+            (Tensor, name): self._host_read for name in capture.HOST_READS
+        }
+        patches[Tensor, "__init__"] = self._construct
+        patches[Tensor, "__setitem__"] = patches[Tensor, "copy_"] = self._write
+        try:
+            with self.box.active(), capture.observing(self._observe), capture.patched(patches):
+                yield
+                compiler.synchronize()  # kernels report their errors late
+        except (RuntimeError, ValueError, IndexError) as error:
+            if "'Gather'" not in str(error) or isinstance(error, BoatValueError):
+                raise
+            raise BoatValueError(
+                f"An index or a class label is out of range: {compiler.summary(error)} "
+                "Check the batch's labels against the size of the model's output."
+            ) from None
+
+    def where(self) -> str:
+        """The running Cell and the user's line."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES + _OURS):
+            frame = frame.f_back
+        line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        running = self.box.running
+        return f"in Cell {type(running[-1]).__name__} at {line}" if running else f"at {line}"
+
+    def note_read(self, node: Node) -> None:
+        for source in inputs_of([node]):
+            self.read_count += 1
+            if source not in self.reads:
+                self.reads[source] = self.where()
+
+    def _host_read(self, original: Callable[..., Any], tensor: Tensor, *args: Any) -> Any:
+        if not self._busy:
+            self.note_read(self.node(tensor))
+        with self.paused():
+            return original(tensor, *args)
+
+    def _write(self, original: Callable[..., Any], target: Tensor, *args: Any, **kw: Any) -> Any:
+        self.node(target)  # a constant must be recorded as it was before the write
+        return original(target, *args, **kw)
+
+    def _construct(self, original: Callable[..., Any], new: Tensor, *args: Any, **kw: Any) -> None:
+        busy, source = self._busy, args[0] if args else kw.get("input_data")
+        with self.paused():
+            original(new, *args, **kw)
+        if busy:
+            return
+        if isinstance(source, Tensor):
+            node = p.cast(self.node(source), dtypes.to_numpy(new.dtype))
+            self.bind(new, p.stop_gradient(node) if isinstance(new, Parameter) else node)
+            return
+        for tensor in collect(Tensor, source):
+            self.note_read(self.node(tensor))
+        if not isinstance(new, Parameter):
+            self._fresh[id(new)] = new
+
+    def _observe(self, name: str, op: Any, args: tuple[Any, ...], result: Any) -> None:
+        outputs = collect(Tensor, result)
+        if self._busy or not outputs:
+            return
+        with self.paused():
+            tensors: dict[Node, Tensor] = {}
+
+            def convert(tensor: Tensor) -> Node:
+                if isinstance(tensor, Parameter):
+                    self.box.viewed[id(tensor)] = tensor
+                tensors[self.node(tensor)] = tensor
+                return self.node(tensor)
+
+            def value(node: Node) -> np.ndarray:
+                self.note_read(node)
+                return np.array(tensors[node].asnumpy())
+
+            def rerun(first: np.ndarray) -> np.ndarray:
+                map_nested(value, Node, symbolic[1:])
+                kernel = op or compiler.primitive_for(name, args)
+                given = compiler.own_arguments(kernel, (Tensor(first.copy()), *args[1:]))
+                return np.array(kernel(*given).asnumpy())
+
+            symbolic = map_nested(convert, Tensor, args)
+            kinds = [(tuple(out.shape), dtypes.to_numpy(out.dtype)) for out in outputs]
+            cell = self.box.running[-1] if self.box.running else None
+            call = Call(name, op, kinds, value, lambda t: value(convert(t)), rerun, cell)
+            label = f"{name} {self.where()}"
+            for out, kind, node in zip(outputs, kinds, _lower(call, symbolic), strict=True):
+                if node is None:
+                    node = fallback(call, label, symbolic, tensors, out, result)
+                self.history.append((node, out, label))
+                node = node if capture.gradients_on() else p.stop_gradient(node)
+                self.bind(out, p.cast(node, kind[1]))
+            if name == "setitem" or name.startswith("Inplace"):
+                self._overwrite(args[0], self.node(outputs[0]))
+
+    def _overwrite(self, target: Tensor, new: Node) -> None:
+        """Give ``target`` a new value, and with it every view of the same memory."""
+        self.bind(target, new)
+        if not (address := storage.address(target)):
+            return
+        written = storage.positions(target)
+        for tensor, old in list(self._nodes.values()):
+            if tensor is target or storage.address(tensor) != address:
+                continue
+            own = storage.positions(tensor)
+            source = np.full(max(own.max(), written.max()) + 1, -1)
+            source[written] = old.size + np.arange(new.size)
+            index = np.where(source[own] < 0, np.arange(old.size), source[own])
+            both = p.concat([p.reshape(old, (-1,)), p.reshape(new, (-1,))])
+            self.bind(tensor, p.reshape(p.take(both, p.constant(index, INDEX), 0), old.shape))
+
+
+def _lower(call: Call, args: Sequence[Any]) -> list[Node | None]:
+    """A node for each result; None where the engine has no rule."""
+    nodes: Any = ()
+    if call.name in LOWERINGS:
+        with contextlib.suppress(NotImplementedError):
+            nodes = LOWERINGS[call.name](call, *args)
+    nodes = [nodes] if isinstance(nodes, Node) else list(nodes)
+    nodes += [None] * (len(call.results) - len(nodes))
+    return [
+        node if node is not None and node.shape == shape else None
+        for node, (shape, _) in zip(nodes, call.results, strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""Compiles and transforms functions of Tensors and Parameters, and checks them."""

@@ -1,0 +1,220 @@
+"""The uncompiled mode: eager first derivatives, and finite differences for second ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.trace import Function
+from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.objective import Objective, Statistics
+from boat_ms._engine.transforms.space import Space
+from boat_ms.errors import BoatWarning, SelfCheckError
+
+# The cube root of float32's precision balances rounding against truncation.
+_STEP = 5e-3
+_AUDIT_FIRST, _AUDIT_EVERY, _MOST_DOUBT = 3, 50, 0.1
+
+
+@contextlib.contextmanager
+def _eager_mode() -> Iterator[None]:
+    """In graph mode MindSpore would compile the gradient, out of the sandbox's reach."""
+    graph = ms.get_context("mode") == ms.GRAPH_MODE
+    try:
+        if graph:
+            ms.set_context(mode=ms.PYNATIVE_MODE)
+        yield
+    finally:
+        if graph:
+            ms.set_context(mode=ms.GRAPH_MODE)
+
+
+def value_and_gradients(
+    function: Function,
+    batch: Any,
+    key: Sequence[int],
+    weights: Tensor | None = None,
+    box: Sandbox | None = None,
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The function and its gradients in x and y, by MindSpore, at the parameters' values."""
+    x, y = function.x, function.y
+    own = [q for q in x.parameters if y.position(q) is None]
+    free = [q for q in (*own, *y.parameters) if q.requires_grad]
+
+    values: list[Tensor] = []
+    errors: list[BaseException] = []
+
+    def run() -> Tensor:
+        try:
+            values.append(function.run(batch).astype(ms.float32).reshape(-1))
+        except BaseException as error:  # passing through `grad`, it would leave the tape open
+            errors.append(error)
+            return Tensor(0.0)
+        return (values[0] if weights is None else values[0] * weights).sum()
+
+    with (box or Sandbox(key, function.batch_norm)).active(), _eager_mode():
+        grads = ms.grad(run, None, free)() if free else ()
+        if not free:
+            run()
+    if errors:
+        raise errors.pop()
+    found = dict(zip(map(id, free), grads, strict=True))
+
+    def listed(space: Space, shared: Space | None) -> list[Tensor]:
+        mine = [
+            id(q) in found and (shared is None or shared.position(q) is None)
+            for q in space.parameters
+        ]
+        pairs = zip(space.parameters, mine, strict=True)
+        return [found[id(q)] if use else ops.zeros_like(q) for q, use in pairs]
+
+    return ops.stop_gradient(values[0]), listed(x, y), listed(y, None)
+
+
+@dataclass
+class Audit:
+    """What the self-check of one uncompiled loss has done so far."""
+
+    on: bool
+    repeatable: bool = False
+    products: int = 0
+
+    def product_is_due(self) -> bool:
+        self.products += 1
+        return self.on and (self.products <= _AUDIT_FIRST or self.products % _AUDIT_EVERY == 0)
+
+
+def _host(tensors: Sequence[Tensor]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, "f"), *(tensor.asnumpy().ravel() for tensor in tensors)])
+
+
+@contextlib.contextmanager
+def _holding(space: Space, flat: np.ndarray) -> Iterator[None]:
+    """Lend values to those parameters that do not have them."""
+    lent, start = [], 0
+    try:
+        for parameter, shape in zip(space.parameters, space.shapes, strict=True):
+            new = flat[start : (start := start + math.prod(shape))].reshape(shape)
+            if not np.array_equal(old := parameter.asnumpy(), new):
+                lent.append((parameter, Tensor.from_numpy(old.copy())))
+                ops.assign(parameter, Tensor.from_numpy(new.copy()))
+        yield
+    finally:
+        for parameter, tensor in lent:
+            ops.assign(parameter, tensor)
+
+
+class Eager(Objective):
+    """Runs the loss itself, with the point written into the real Parameters.
+
+    The vector work is NumPy's: it is small beside the loss, and eager kernels cost far more.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        parts: FlatBatch,
+        data: Sequence[Tensor],
+        key: tuple[int, ...],
+        audit: Audit,
+    ) -> None:
+        self._function, self._parts, self._data = function, parts, data
+        self._key, self._audit = key, audit
+        self._moves_statistics = False
+        self._last: tuple[tuple[Any, ...], dict[str, np.ndarray]] | None = None
+
+    def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
+        moved = {"hvp": 1, "cross": 1, "cross_transposed": 0}.get(oracle)
+        question = (moved, x, y, v)
+        if self._last is None or any(map(operator.is_not, question, self._last[0])):
+            point = [x.numpy(), y.numpy()]
+            if moved is None or v is None:
+                found = self._first(point, None if v is None else v.tensor())
+            else:
+                found = self._second(point, moved, v.numpy())
+            self._last = (question, found)
+        first_order = {"hvp": "grad_y", "cross": "grad_x", "cross_transposed": "grad_y"}
+        return xp.array(self._last[1][first_order.get(oracle, oracle)])
+
+    def _batch(self) -> Any:
+        return self._parts.rebuilt(copied(self._data))  # the loss may overwrite it
+
+    def _first(self, point: list[np.ndarray], weights: Tensor | None) -> dict[str, np.ndarray]:
+        f, audit = self._function, self._audit
+        with _holding(f.x, point[0]), _holding(f.y, point[1]):
+            box = Sandbox(self._key, f.batch_norm)
+            result, gx, gy = value_and_gradients(f, self._batch(), self._key, weights, box)
+            value, self._moves_statistics = _host([result]), bool(box.statistics)
+            if audit.on and not audit.repeatable:
+                self._require_repeatable(value)
+            grads = {"grad_x": _host(gx), "grad_y": _host(gy)}
+        return {"value": value.reshape(()) if f.scalar else value, **grads}
+
+    def _require_repeatable(self, value: np.ndarray) -> None:
+        f = self._function
+        with Sandbox(self._key, f.batch_norm).active():
+            again = _host([f.run(self._batch())])
+        if not np.allclose(again, value, rtol=1e-5, atol=1e-7, equal_nan=True):
+            raise SelfCheckError(
+                f"{f.name.capitalize()} gave another value on a second run at the same point, so "
+                "finite differences of it mean nothing.\nDraw random numbers with dropout, "
+                "`ops.rand` or `ops.randn`, or put them in the batch."
+            )
+        self._audit.repeatable = True
+
+    def _second(self, point: list[np.ndarray], moved: int, v: np.ndarray) -> dict[str, np.ndarray]:
+        base, length = point[moved], float(np.linalg.norm(v.astype(float)))
+        typical = float(np.linalg.norm(base)) / math.sqrt(base.size or 1)
+        direction = (v / np.float32(length or 1)).reshape(base.shape)
+
+        def difference(step: float) -> dict[str, np.ndarray]:
+            ends = base + step * direction, base - step * direction
+            high, low = (self._first([*point[:moved], e, *point[moved + 1 :]], None) for e in ends)
+            return {k: (high[k] - low[k]) * (length / (2 * step)) for k in ("grad_x", "grad_y")}
+
+        with np.errstate(all="ignore"):  # the optimizers report what is not finite
+            found = difference(step := _STEP * max(1.0, typical))
+            if self._audit.product_is_due():
+                self._compare(found, difference(step / 2))
+        return found
+
+    def _compare(self, wide: dict[str, np.ndarray], narrow: dict[str, np.ndarray]) -> None:
+        a, b = (np.concatenate(list(found.values())) for found in (wide, narrow))
+        gap, size = np.linalg.norm(a - b), max(np.linalg.norm(a), np.linalg.norm(b))
+        if gap > _MOST_DOUBT * size:
+            self._audit.on = False
+            warnings.warn(
+                f"The finite-difference second derivatives of {self._function.name} change by "
+                f"{gap / size:.0%} when the step is halved, so the hypergradient is unreliable. "
+                "Kinks such as ReLU and max pooling do this, as does float16. Use smooth layers, "
+                'or mode="compiled".',
+                BoatWarning,
+                stacklevel=2,
+            )
+
+    def redrawn(self, index: int) -> Objective:
+        key = (*self._key[:-1], index + 1)
+        return Eager(self._function, self._parts, self._data, key, self._audit)
+
+    def statistics(self, x: Array, y: Array, so_far: Statistics) -> Statistics:
+        f = self._function
+        if self._last is not None and not self._moves_statistics:
+            return so_far
+        box = Sandbox(self._key, f.batch_norm)
+        box.statistics = {key: (q, value.tensor()) for key, (q, value) in so_far.items()}
+        point = x.numpy(), y.numpy()
+        with _holding(f.x, point[0]), _holding(f.y, point[1]), box.active():
+            f.run(self._batch())
+        return {key: (q, xp.array(value)) for key, (q, value) in box.statistics.items()}

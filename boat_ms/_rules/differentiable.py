@@ -1,0 +1,202 @@
+"""A stock optimizer, read as a differentiable rule with its settings and starting state."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, nn
+
+from boat_ms._rules.catalogue import entry_for, eps_after_root
+from boat_ms._rules.families import family_of
+from boat_ms._rules.formulas import SGD, Formula
+from boat_ms._rules.schedules import Schedule
+from boat_ms._rules.settings import Settings
+from boat_ms.errors import CheckpointError
+
+__all__ = ["DifferentiableOptimizer"]
+
+# The switches that follow from values which can change during a run.
+_TERMS = ("scaled", "decay", "momentum", "dampened", "mixed", "annealed")
+
+
+class DifferentiableOptimizer:
+    """Gives the iterates of a stock optimizer through a :class:`Rule`, and never steps it.
+
+    A term that is zero (weight decay, SGD's momentum) is left out of the rule. Once on, it stays
+    on, so that settings which come and go do not change the rule again.
+
+    Args:
+        optimizer: SGD, Momentum, Adam, AdamWeightDecay, RMSProp or Adagrad from ``nn``, or SGD,
+            Adam, AdamW, RMSprop or Adagrad from ``experimental.optim``.
+
+    Attributes:
+        parameters: The optimizer's parameters.
+        groups: Indices into ``parameters``, in the order in which the user gave the groups.
+        start: The steps that the optimizer had taken, or 0 if it does not count them.
+
+    Raises:
+        BoatTypeError: The optimizer, or one of its options, has no mirror.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._entry = entry_for(optimizer)
+        self._optimizer = optimizer
+        family = family_of(optimizer)
+        self._settings = Settings(family)
+        self.parameters: list[Parameter] = family.parameters
+        self.groups: list[list[int]] = family.groups
+        counter = self._entry.counter
+        self.start: int = int(getattr(optimizer, counter).item()) if counter else 0
+        self._step = self.start
+        self._classic = isinstance(optimizer, nn.Optimizer)
+        # Without groups, `nn` exempts parameters with "beta" or "gamma" in their name from decay.
+        self._masked = self._classic and not optimizer.is_group and not all(optimizer.decay_flags)
+        # Beside a scheduled group, `nn` passes a constant rate through `lr + 1 - 1` in float32.
+        self._coarse = self._classic and optimizer.is_group_lr and optimizer.dynamic_lr
+        self._options = self._read_options()
+        self._rebuild(None)
+
+    @property
+    def rule(self) -> Formula:
+        """The rule for the present settings."""
+        return self._rule
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The names of the rule's state vectors."""
+        return self._rule.slots
+
+    def initial(self, slot: str) -> list[np.ndarray]:
+        """Return a copy of the stock optimizer's present value of a slot, per parameter."""
+        if slot == "decay_mask":
+            flags = zip(self.parameters, self._optimizer.decay_flags, strict=True)
+            return [np.full_like(parameter.asnumpy(), flag) for parameter, flag in flags]
+        if slot in ("eps_under", "eps_after"):
+            arrays, eps = [p.asnumpy() for p in self.parameters], self._optimizer.epsilon
+            after, under = (eps, 0) if slot == "eps_after" else (0, eps)
+            return [np.where(eps_after_root(a), after, under).astype(a.dtype) for a in arrays]
+        return [np.array(p.asnumpy()) for p in getattr(self._optimizer, self._entry.slots[slot])]
+
+    def settings(self, step: int) -> dict[str, float | tuple[float, ...]]:
+        """Return the rule's ``h`` for the step after ``step`` finished ones.
+
+        Each value is a float, or with several groups a tuple of one float per group.
+        """
+        groups = self._groups
+        if self._schedules:
+            groups = [dict(group) for group in groups]
+            for index, name, schedule in self._schedules:
+                groups[index][name] = schedule(step)
+        self._step = step
+        factors = [self._rule.factors(group, step) for group in groups]
+        if len(factors) == 1:
+            return dict(factors[0])
+        return {key: tuple(h[key] for h in factors) for key in factors[0]}
+
+    def varying(self) -> frozenset[str]:
+        """Return the keys of ``settings`` whose value depends on the step."""
+        return self._varying
+
+    def refresh(self) -> None:
+        """Take up what the user has changed on the stock optimizer."""
+        changed = self._settings.refresh()
+        # An `nn` optimizer compiles its other options in, so they cannot change.
+        options = self._options if self._classic else self._read_options()
+        if changed or options != self._options:
+            self._options = options
+            self._rebuild(self._rule)
+
+    def set(self, name: str, value: float, group: int | None = None) -> None:
+        """Set ``"lr"``, ``"momentum"`` (Adam's beta1) or ``"weight_decay"``, ending its schedule.
+
+        Args:
+            name: The setting.
+            value: Its new value.
+            group: The group's number, or None for all groups.
+        """
+        self.refresh()
+        self._settings.put(name, self._settings.proposed(name, value, group))
+        self._rebuild(self._rule)
+
+    def get(self, name: str, group: int = 0, *, step: int | None = None) -> float:
+        """Return a setting.
+
+        Args:
+            name: The setting.
+            group: The group's number.
+            step: Where to read a schedule; by default, where ``settings`` last read it.
+        """
+        self.refresh()
+        return self._settings.get(name, group, self._step if step is None else step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the settings and the rule's switches as plain values."""
+        self.refresh()
+        return {
+            "rule": type(self._rule).__name__,
+            "switches": asdict(self._rule),
+            "settings": self._settings.state_dict(),
+        }
+
+    def check_state_dict(self, state: Any) -> None:
+        """Raise :class:`CheckpointError` if ``load_state_dict`` would; change nothing."""
+        if not isinstance(state, Mapping) or not isinstance(state.get("switches"), Mapping):
+            raise CheckpointError("The checkpoint does not hold an inner optimizer's settings.")
+        saved, own, name = state["switches"], asdict(self._rule), type(self._rule).__name__
+        if state.get("rule") != name or saved.keys() != own.keys():
+            raise CheckpointError(
+                f"The checkpoint's inner optimizer is of the kind {state.get('rule')!r}, and this "
+                f"one of the kind {name!r}. Build the optimizer as in the saved run."
+            )
+        for key, value in saved.items():
+            if not isinstance(value, bool) or (key not in _TERMS and value != own[key]):
+                raise CheckpointError(
+                    f"The checkpoint's inner optimizer has {key}={value!r}, and this one has "
+                    f"{key}={own[key]}. Build the optimizer as in the saved run."
+                )
+        self._settings.parse(state.get("settings"))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the result of ``state_dict``, and with it the rule and its slots."""
+        self.check_state_dict(state)
+        for name, values in self._settings.parse(state["settings"]).items():
+            self._settings.put(name, values)
+        self._rebuild(replace(self._rule, **state["switches"]))
+
+    def _read_options(self) -> list[dict[str, float]]:
+        optimizer, read = self._optimizer, self._entry.options
+        if self._classic:
+            return [read(optimizer, None) | {"scale": 1 / optimizer.loss_scale}] * len(self.groups)
+        return [
+            read(optimizer, group) | {"scale": -1.0 if group["maximize"] else 1.0}
+            for group in optimizer.param_groups
+        ]
+
+    def _rebuild(self, previous: Formula | None) -> None:
+        groups = [dict(options) for options in self._options]
+        schedules: list[tuple[int, str, Schedule]] = []
+        for name, values in self._settings.values.items():
+            for index, value in enumerate(values):
+                if isinstance(value, Schedule):
+                    schedules.append((index, name, value))
+                elif name == "lr" and self._coarse and value == self._settings.stock[name][index]:
+                    groups[index][name] = float(np.float32(value) + np.float32(1)) - 1
+                else:
+                    groups[index][name] = value
+        rule = replace(
+            self._entry.formula(groups),
+            scaled=any(group["scale"] != 1 for group in groups),
+            decay=any(value != 0 for value in self._settings.values["weight_decay"]),
+            masked=self._masked,
+        )
+        self._rule: Formula = rule if previous is None else _keep_terms(rule, previous)
+        self._groups, self._schedules = groups, schedules
+        self._varying = self._rule.varying | {name for _, name, _ in schedules}
+
+
+def _keep_terms(rule: Formula, previous: Formula) -> Formula:
+    kept: dict[str, Any] = {term: True for term in _TERMS if getattr(previous, term, False)}
+    if isinstance(rule, SGD) and kept.get("momentum") and not rule.momentum:
+        kept["mixed"] = True
+    return replace(rule, **kept)

@@ -1,0 +1,159 @@
+"""Draws batches from a user's data without end, and knows its place in it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import mindspore.dataset as ds
+import numpy as np
+
+from boat_ms._engine.frontend.batch import is_data
+from boat_ms.errors import BoatTypeError, BoatValueError
+from boat_ms.tasks import Tasks
+
+_END = object()
+
+
+def one_pass(data: Any) -> Iterator[Any]:
+    return Stream("data", data).whole_pass()
+
+
+def random_state() -> tuple[Any, Any]:
+    """The global generators, from which users' data often draws."""
+    return random.getstate(), np.random.get_state()
+
+
+def set_random_state(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+
+
+class Position(NamedTuple):
+    """A place in a stream. Each number counts batches from the stream's start."""
+
+    drawn: int = 0
+    #: Where passes were given up.
+    cuts: tuple[int, ...] = ()
+    #: Where the latest pass began, and the global random state that may have shuffled it.
+    pass_start: int = 0
+    random: Any = None
+
+
+def check_data(name: str, data: Any) -> None:
+    # A tuple of arrays is one batch far more often than it is several.
+    bare = isinstance(data, tuple) and any(map(is_data, data))
+    if bare or is_data(data) or isinstance(data, Mapping | Tasks | str):
+        raise BoatTypeError(f"`{name}` looks like one batch. `fit` takes several: pass `[batch]`.")
+    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        raise BoatTypeError(
+            f"`{name}` must be a mindspore.dataset pipeline or a list of batches, not {data!r}."
+        )
+
+
+def is_endless(data: Any) -> bool:
+    """Whether this is one of the package's samplers, with no end to its pass."""
+    return getattr(data, "_endless", None) is True
+
+
+def rewind(data: Any) -> None:
+    """Make the package's own shuffling data start again from its first pass."""
+    if hasattr(type(data), "_rewind_passes"):
+        data._rewind_passes()
+
+
+class Stream:
+    """The batches of ``data``, pass after pass."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        check_data(name, data)
+        self.name, self.data = name, data
+        #: Batches handed out.
+        self.drawn = 0
+        self._iterator: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
+        self._cuts: tuple[int, ...] = ()
+        self._start: tuple[int, Any] = (0, None)
+        self._pipeline: Any = None
+        self._plain = isinstance(data, list | tuple)
+
+    def position(self) -> Position:
+        return Position(self.drawn, self._cuts, *self._start)
+
+    def whole_pass(self) -> Iterator[Any]:
+        """The batches of a new pass."""
+        self.give_up_pass()
+        start = self.drawn
+        while not self.pass_ended_since(start):
+            yield self.draw()
+
+    def pass_ended_since(self, drawn: int) -> bool:
+        """Whether the pass is over that gave the batch after the first ``drawn``."""
+        if self.drawn == drawn:
+            return False
+        self._look_ahead()
+        return self._iterator is None or self._start[0] > drawn
+
+    def give_up_pass(self) -> None:
+        """Make the next batch the first of a new pass."""
+        self._look_ahead()
+        if self._iterator is not None:
+            self._iterator, self._pipeline, self._ahead = None, None, []
+            self._cuts += (self.drawn,)
+
+    def length(self) -> int | None:
+        if isinstance(self.data, ds.Dataset):
+            return int(self.data.get_dataset_size())
+        try:
+            return len(self.data) if isinstance(self.data, Sized) else None
+        except TypeError:  # an endless sampler
+            return None
+
+    def _look_ahead(self) -> None:
+        """Close the present pass if it has no more batches."""
+        if self._iterator is not None and not self._ahead:
+            item = next(self._iterator, _END)
+            if item is _END:
+                self._iterator = None
+            else:
+                self._ahead.append(item)
+
+    def draw(self) -> Any:
+        self._look_ahead()
+        if self._iterator is None:
+            self._start = self.drawn, None if self._plain else random_state()
+            self._iterator = self._new_pass()
+            if (item := next(self._iterator, _END)) is _END:
+                self._iterator = None
+                raise BoatValueError(
+                    f"`{self.name}` ran out and gave nothing when restarted. A generator can be "
+                    "read once: pass a list, a dataset, or an object with `__iter__`."
+                    if self.drawn
+                    else f"`{self.name}` has no batches."
+                )
+            self._ahead.append(item)
+        self.drawn += 1
+        return self._ahead.pop()
+
+    def go_to(self, place: Position) -> None:
+        """Read through to a saved place, so that data shuffles as it did then."""
+        if self._plain and self.data:
+            self.drawn, self._cuts = place.pass_start, place.cuts
+        cuts = set(place.cuts)
+        while self.drawn < place.drawn:
+            if self.drawn == place.pass_start and place.random is not None:
+                self._look_ahead()
+                set_random_state(place.random)
+            self.draw()
+            if self.drawn in cuts:
+                self.give_up_pass()
+        self._cuts = place.cuts
+
+    def _new_pass(self) -> Iterator[Any]:
+        if not isinstance(self.data, ds.Dataset):
+            return iter(self.data)
+        # One iterator for all passes: under a seed, each new one would shuffle as the first did.
+        if self._pipeline is None:
+            self._pipeline = self.data.create_tuple_iterator(num_epochs=-1)
+        return map(tuple, self._pipeline)

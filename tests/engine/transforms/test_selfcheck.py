@@ -1,0 +1,242 @@
+"""The self-check catches planted faults, says where they are, and raises no false alarm."""
+
+import contextlib
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor, nn, ops
+from support.checked_problem import DATA, W0, X0, assert_right, build, quadratic
+from support.engine import objective, parameter
+from support.problems import Holder
+
+import boat_ms as boat
+from boat_ms._engine.frontend.lowering import LOWERINGS
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import placeholder
+from boat_ms._engine.transforms import lazy
+
+
+def through(layer, share=1.0):
+    return lambda b, hyper, model: (
+        quadratic(b, hyper, model) + share * (hyper.x * layer(model.w)).sum()
+    )
+
+
+def slope(derivative):
+    return lambda x, w: x * (w - DATA + derivative(w))
+
+
+class Cube(nn.Cell):
+    def __init__(self, factor=3):
+        super().__init__()
+        self.factor = factor
+
+    def construct(self, x):
+        return x**3
+
+    def bprop(self, x, out, g):
+        return (self.factor * x * x * g,)
+
+
+class HostSine(nn.Cell):
+    def construct(self, x):
+        return Tensor(np.sin(x.asnumpy()))
+
+    def bprop(self, x, out, g):
+        return (Tensor(np.cos(x.asnumpy())) * g,)
+
+
+@contextlib.contextmanager
+def replaced(layer, function):
+    boat.register_replacement(layer, function)
+    try:
+        yield
+    finally:
+        boat.register_replacement(layer, None)
+
+
+@contextlib.contextmanager
+def planted(function, rule):
+    """Give a primitive another derivative."""
+    op = function(placeholder("probe", ())).op
+    before = op.vjp
+    object.__setattr__(op, "vjp", rule)
+    try:
+        yield
+    finally:
+        object.__setattr__(op, "vjp", before)
+
+
+def test_a_right_bprop_is_differentiated_again():
+    assert_right(build(through(Cube())), slope(lambda w: 3 * w * w))
+
+
+def test_a_wrong_bprop_is_named_and_nothing_changes():
+    outer = build(through(Cube(2.8)))
+    for _ in range(2):
+        with pytest.raises(boat.SelfCheckError, match="bprop of Cell Cube is not the derivative"):
+            outer.step(DATA, None)
+    np.testing.assert_array_equal(outer.inner.model.w.asnumpy(), W0.astype("f"))
+    np.testing.assert_array_equal(outer.model.x.asnumpy(), X0.astype("f"))
+
+
+def test_the_check_can_be_turned_off():
+    assert np.isfinite(build(through(Cube(2.8)), check=False).step(DATA, None).outer_loss)
+
+
+def test_a_wrong_lowering_is_located(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, "Tanh", lambda call, x: p.sin(x))
+    where = r"first at Tanh in Cell Tanh at test_selfcheck\.py:\d+"
+    with pytest.raises(boat.SelfCheckError, match=where):
+        build(through(nn.Tanh())).step(DATA, None)
+
+
+def test_a_wrong_first_derivative_is_caught():
+    with (
+        planted(p.tanh, lambda node, g, i: g * (1 - node)),
+        pytest.raises(boat.SelfCheckError, match=r"gradient differs .* 'w'"),
+    ):
+        build(through(ops.tanh)).step(DATA, None)
+
+
+def test_a_wrong_gradient_of_a_small_parameter_is_caught():
+    def loss(batch, hyper, model):
+        return (model.w**2).sum() + 1e-3 * (ops.tanh(hyper.x) * model.w).sum()
+
+    with (
+        planted(p.tanh, lambda node, g, i: g * (1 - node)),
+        pytest.raises(boat.SelfCheckError, match=r"gradient differs .* 'x'"),
+    ):
+        build(loss).step(DATA, None)
+
+
+@pytest.mark.parametrize("share", [1.0, 0.1])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda node, g, i: g * p.stop_gradient(1 - node * node),
+        lambda node, g, i: g * (1 - node * p.stop_gradient(node)),
+    ],
+)
+def test_a_rule_that_is_wrong_only_at_second_order_is_caught(rule, share):
+    with planted(p.tanh, rule), pytest.raises(boat.SelfCheckError, match="second derivatives"):
+        build(through(ops.tanh, share)).step(DATA, None)
+
+
+def test_a_lost_mixed_derivative_is_caught():
+    def loss(batch, hyper, model):
+        return (model.w**2).sum() + 0.01 * (ops.tanh(model.w) * hyper.x).sum()
+
+    with (
+        planted(p.tanh, lambda node, g, i: p.stop_gradient(g) * (1 - node * node)),
+        pytest.raises(boat.SelfCheckError, match=r"second derivatives .* 'x'"),
+    ):
+        build(loss).step(DATA, None)
+
+
+def test_an_operation_with_no_rule_uses_mindspore_s(monkeypatch):
+    monkeypatch.delitem(LOWERINGS, "Sin")
+    assert_right(build(through(ops.sin)), slope(np.cos))
+
+
+def test_a_missing_second_derivative_names_the_cell_the_line_and_the_remedies(
+    monkeypatch, tmp_path, capfd
+):
+    class Head(nn.Cell):
+        def construct(self, x):
+            return ops.elu(x)
+
+    for name in [name for name in LOWERINGS if name.startswith("Elu")]:
+        monkeypatch.delitem(LOWERINGS, name)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(boat.UnsupportedOperationError) as caught:
+        build(through(Head())).step(DATA, None)
+    message = str(caught.value)
+    assert "second derivative of Elu" in message
+    assert "in Cell Head at test_selfcheck.py:" in message
+    assert "register_replacement" in message and 'mode="eager"' in message
+    assert message.count("\n") < 4 and ".cc" not in message
+    assert (list(tmp_path.iterdir()), capfd.readouterr().err) == ([], "")
+    right = slope(lambda w: np.where(w > 0, 1, np.exp(w)))
+    assert_right(build(through(Head()), mode="eager"), right, tolerance=1e-3)
+
+
+def test_a_replacement_serves_a_layer_that_leaves_mindspore():
+    layer = HostSine()
+    outer = build(through(layer))
+    with pytest.raises(boat.UnsupportedOperationError, match="bprop of Cell HostSine"):
+        outer.step(DATA, None)
+    with replaced(HostSine, lambda cell, x: ops.sin(x)):
+        assert_right(outer, slope(np.cos))
+        assert HostSine.construct.__name__ == "construct"
+    with (
+        replaced(HostSine, lambda cell, x: ops.cos(x)),
+        pytest.raises(boat.SelfCheckError, match="replacement gives another value"),
+    ):
+        outer.step(DATA, None)
+    assert_right(build(through(layer), mode="eager"), slope(np.cos), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("args", [(nn.ReLU(), ops.relu), (nn.ReLU, 3)])
+def test_a_bad_replacement_is_refused(args):
+    with pytest.raises(TypeError, match="must be a"):
+        boat.register_replacement(*args)
+
+
+def doubled(g):
+    return g * 2
+
+
+@pytest.mark.parametrize("kind", ["parameter", "tensor", "cell", "operation"])
+def test_a_hook_that_changes_a_gradient_is_refused(kind):
+    model, layer = Holder(w=W0), nn.Tanh()
+    if kind == "parameter":
+        model.w.register_hook(lambda g: g * 2)
+    elif kind == "cell":
+        layer.register_backward_hook(lambda cell, g, _: (g[0] * 2,))
+    elif kind == "operation":
+        layer = ops.InsertGradientOf(doubled)
+    else:
+
+        def layer(w):
+            (out := ops.tanh(w)).register_hook(lambda g: g * 2)
+            return out
+
+    with pytest.raises(boat.BoatError, match="hook"):
+        build(through(layer), model=model).step(DATA, None)
+
+
+def network(kind):
+    if kind == "mlp":
+        layers = [nn.Flatten(), nn.Dense(72, 32), nn.ReLU(), nn.Dropout(p=0.3), nn.Dense(32, 32)]
+        return nn.SequentialCell([*layers, nn.ReLU(), nn.Dense(32, 3)])
+    layers = []
+    for channels in 2, 4:
+        layers += [nn.Conv2d(channels, 4, 3, has_bias=True)]
+        layers += [nn.BatchNorm2d(4)] * (kind == "batch norm") + [nn.ReLU(), nn.MaxPool2d(2, 2)]
+    return nn.SequentialCell([*layers, nn.Flatten(), nn.Dropout(p=0.2), nn.Dense(4, 3)])
+
+
+@pytest.mark.parametrize("kind", ["mlp", "pooling", "batch norm"])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
+)
+def test_no_false_alarm(kind, seed):
+    random = np.random.default_rng(seed)
+    model, weights = network(kind).set_train(), parameter(np.zeros(6))
+    for q in model.trainable_params():
+        if q.ndim > 1:
+            spread = random.choice([0.3, 1, 3]) * (q.shape[0] / q.size) ** 0.5
+            ops.assign(q, Tensor(random.normal(0, spread, q.shape), ms.float32))
+    images = random.normal(size=(6, 2, 6, 6))
+    images = (images > 0.5) * 1.0 if seed % 2 else images  # flat regions make ties
+
+    def loss(batch, hyper, model):
+        losses = ops.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return (ops.sigmoid(weights) * losses).mean()
+
+    batch = images, random.integers(0, 3, 6).astype(np.int32)
+    with lazy.session(compiled=False):
+        f, x, y = objective(loss, model.trainable_params(), [weights], batch, model=model)
+        assert np.isfinite(f.hvp(x, y, y).numpy()).all()

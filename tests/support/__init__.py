@@ -1,0 +1,1 @@
+"""Problems, references and assertions that the tests share."""
