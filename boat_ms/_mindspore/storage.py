@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 
 def address(tensor: Tensor) -> int:
@@ -20,3 +20,12 @@ def positions(tensor: Tensor) -> np.ndarray:
     for n, stride in zip(tensor.shape, tensor.stride(), strict=True):
         places = np.add.outer(places, np.arange(n) * stride)
     return places.ravel()
+
+
+def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
+    """Copy a value into a Parameter. A NumPy value is the result of a backend for the CPU."""
+    if isinstance(value, np.ndarray):
+        # There `asnumpy` is a view of the Parameter's memory, and costs far less than a kernel.
+        parameter.asnumpy()[...] = value
+    else:
+        ops.assign(parameter, value)
