@@ -1,6 +1,6 @@
 """The private places in MindSpore's layers where a substitute goes in."""
 
-from mindspore.nn.layer.rnns import _DynamicLSTMCPUGPU
+from mindspore.nn.layer import rnns
 from mindspore.ops.auto_generate import gen_ops_prim, pyboost_inner_prim
 from mindspore.ops.function import nn_func
 from mindspore.ops.operations import _csr_ops, nn_ops, random_ops
@@ -10,8 +10,15 @@ from mindspore.ops.operations import _csr_ops, nn_ops, random_ops
 LOSSES = nn_func
 LOG_SOFTMAX_HELPER, NLL_HELPER = "_innner_log_softmax", "_nll_loss"
 
-#: One direction of one layer of ``nn.LSTM``.
-LSTM_LAYER = _DynamicLSTMCPUGPU
+#: One direction of one layer of ``nn.LSTM``, ``nn.GRU`` or ``nn.RNN``, and its mode.
+RECURRENT = {
+    rnns._DynamicLSTMCPUGPU: "LSTM",
+    rnns._DynamicLSTMAscend: "LSTM",
+    rnns._DynamicGRUCPUGPU: "GRU",
+    rnns._DynamicGRUAscend: "GRU",
+    rnns._DynamicRNNTanh: "RNN_TANH",
+    rnns._DynamicRNNRelu: "RNN_RELU",
+}
 
 LayerNormExt, RmsNorm = gen_ops_prim.LayerNormExt, gen_ops_prim.RmsNorm
 InstanceNorm, Pad = nn_ops.InstanceNorm, nn_ops.PadV3

@@ -11,12 +11,12 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from boat_ms import distributed
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend.batch import FlatBatch, Stack, take_apart
-from boat_ms._engine.transforms.loss import Loss
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.distributed import _samples
 from boat_ms.distributed._channel import Channel, known_to_all
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
+from boat_ms.methods._objective import Objective
 from boat_ms.tasks import Tasks
 
 _NOTHING = contextlib.nullcontext()

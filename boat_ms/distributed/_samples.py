@@ -9,15 +9,15 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.frontend.batch import FlatBatch, copied, map_data, take_apart
+from boat_ms._engine.frontend.eager import value_and_gradients
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._engine.frontend.sandbox import Sandbox
-from boat_ms._engine.frontend.trace import Function
+from boat_ms._engine.frontend.trace import UserFunction
 from boat_ms._engine.transforms import lazy
-from boat_ms._engine.transforms.eager import value_and_gradients
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective, Statistics
 from boat_ms.distributed._channel import Channel
 from boat_ms.errors import BoatValueError
+from boat_ms.methods._objective import Objective, Statistics
 
 _TOLERANCE = 1e-3
 
@@ -64,19 +64,19 @@ class _NoNoise(Noise):
         return Tensor.from_numpy(np.full(tuple(shape), 1e-3, np.float32))
 
 
-def _figures(function: Function, batch: Any) -> list[np.ndarray]:
+def _figures(function: UserFunction, batch: Any) -> list[np.ndarray]:
     parts, box = take_apart(batch), Sandbox((0,), function.batch_norm)
     box.noise = _NoNoise((0,))
-    value, *grads = value_and_gradients(
+    value, grads = value_and_gradients(
         function, parts.rebuilt(copied(parts.tensors())), (0,), box=box
     )
     return [
         np.concatenate([np.zeros(0), *(tensor.asnumpy().ravel() for tensor in tensors)])
-        for tensors in ([value], *grads)
+        for tensors in ([value], *([g] for g in grads))
     ]
 
 
-def require_mean(function: Function, parts: FlatBatch) -> None:
+def require_mean(function: UserFunction, parts: FlatBatch) -> None:
     """Refuse a loss that is not the weighted mean of its values on two parts of this batch."""
     total = count(parts)
     if total < 2:

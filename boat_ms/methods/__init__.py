@@ -2,7 +2,6 @@
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods._alto import ALTO
 from boat_ms.methods._amigo import AmIGO
 from boat_ms.methods._base import Estimate, Method, Setup, State
@@ -24,6 +23,7 @@ from boat_ms.methods._implicit import CG, Implicit, Neumann
 from boat_ms.methods._meso import MESO
 from boat_ms.methods._minres import MINRES
 from boat_ms.methods._nystrom import Nystrom
+from boat_ms.methods._objective import Objective
 from boat_ms.methods._pgdo import PGDO
 from boat_ms.methods._ptt import PTT
 from boat_ms.methods._registry import lookup, names, register

@@ -11,10 +11,10 @@ from boat_ms._engine.ir import autodiff
 from boat_ms._engine.ir.graph import Node
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.linalg import Matvec
 from boat_ms.methods import _dynamics
 from boat_ms.methods._dynamics import Iterate, Sensitivity
+from boat_ms.methods._objective import Objective
 from boat_ms.methods._terms import Quadratic
 
 #: Gives the loss that a step descends, from that step's ``f``.
@@ -230,11 +230,7 @@ class Bilevel:
         Given the iterate ``before`` it, the record also keeps the step's costliest products for
         :meth:`pull`, within 128 MB for a whole solve.
         """
-        move = after._move
-        if move is None or before is None:
-            return move
-        kept = move.objective._keeping(self.x, before.y, (1 << 25) // max(self.steps, 1))
-        return move if kept is move.objective else move._replace(objective=kept)
+        return after._move
 
     def pull(
         self, before: Iterate, move: Any, adjoint: Sensitivity, *, loss: Reshape | None = None

@@ -12,10 +12,10 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, Shape
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective, Statistics
 from boat_ms._engine.transforms.space import cut, join
 from boat_ms._rules import Rule
 from boat_ms.errors import BoatValueError
+from boat_ms.methods._objective import Objective, Statistics
 
 
 class Update(NamedTuple):

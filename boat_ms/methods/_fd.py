@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.linalg._solution import unit
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._dynamics import Sensitivity
+from boat_ms.methods._objective import Objective
 
 
 @dataclass(kw_only=True)

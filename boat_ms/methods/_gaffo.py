@@ -8,10 +8,10 @@ from typing import Any
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel, Reshape
+from boat_ms.methods._objective import Objective
 from boat_ms.methods._terms import Linear, Quadratic
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import State
 from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._objective import Objective
 from boat_ms.methods._wrapper import Wrapper
 
 

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._implicit import CG, Implicit, require_solver
+from boat_ms.methods._objective import Objective
 
 
 @dataclass(kw_only=True)

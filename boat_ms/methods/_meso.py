@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from boat_ms._engine.transforms import xp
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
 from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._objective import Objective
 from boat_ms.methods._terms import Quadratic
 
 

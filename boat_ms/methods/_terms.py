@@ -6,7 +6,7 @@ from typing import Any
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
+from boat_ms.methods._objective import Objective
 
 
 class Quadratic(Objective):

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms._engine.ir import vmap
 from boat_ms._engine.transforms import lazy, xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.loss import Loss
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.distributed._communicator import ALONE, Portion
 from boat_ms.errors import BoatValueError, ConvergenceWarning, NonFiniteError
 from boat_ms.linalg import SolveInfo, Status
 from boat_ms.methods import Bilevel, State
+from boat_ms.methods._objective import Objective
 from boat_ms.optimizers import _nonfinite as nonfinite
 from boat_ms.optimizers._extras import Extras
 from boat_ms.optimizers._grouping import Group, groups

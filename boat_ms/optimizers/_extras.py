@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend.batch import FlatBatch, Stack
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.loss import Loss
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms.errors import BoatValueError
+from boat_ms.methods._objective import Objective
 from boat_ms.optimizers._solve import Solve
 
 if TYPE_CHECKING:

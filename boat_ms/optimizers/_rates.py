@@ -10,9 +10,9 @@ from mindspore import Tensor, nn, ops
 
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms._engine.transforms.space import Space, join
 from boat_ms.errors import BoatTypeError, BoatValueError
+from boat_ms.methods._objective import Objective
 
 
 class OfOuter(Objective):

@@ -15,7 +15,6 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, Shape
 from boat_ms._engine.transforms import lazy, xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective
 from boat_ms._engine.transforms.space import cut, join
 from boat_ms.callbacks import CancelStep, Event
 from boat_ms.distributed._communicator import ALONE, Communicator
@@ -23,6 +22,7 @@ from boat_ms.errors import BoatRuntimeError, BoatValueError
 from boat_ms.methods import _dynamics
 from boat_ms.methods._bilevel import Reshape
 from boat_ms.methods._dynamics import Iterate, Move, Update
+from boat_ms.methods._objective import Objective
 from boat_ms.optimizers import _nonfinite as nonfinite
 from boat_ms.optimizers._rates import OfOuter
 
@@ -291,7 +291,7 @@ class Solve:
         assert isinstance(self._batch, FlatBatch)
         after, batch, first_cost_fn = replace(point, _move=None), self._batch, inner._cost_fn
         outdated, followed = inner._loss.outdated(batch), False
-        spoiled = None if self._any_gradient else inner._loss.spoiled(batch, self.x, point.y)
+        spoiled = None if self._any_gradient else inner._loss.overwritten(batch, self.x, point.y)
         frozen = self._frozen
         inner._show(point)
         inner.metrics, inner.grads, inner.batch = {}, [], batch.batch

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +11,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend.batch import FlatBatch, Stack, take_apart
-from boat_ms._engine.frontend.trace import Function
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.loss import Loss
 from boat_ms._engine.transforms.space import Space
 from boat_ms._rules import DifferentiableOptimizer
 from boat_ms._support import checks
@@ -225,7 +223,7 @@ class InnerOptimizer(Level):
         if self._rate is None:
             count = self._count if self._shown is None else self._shown_count
             return self._mirror.get("lr", group, step=count)
-        return float(self._rate.function.call(None, self._hyper, self.model).mean())
+        return float(self._rate.call(None, self._hyper, self.model).mean())
 
     def _set(self, name: str, value: float, group: int | None) -> None:
         if name == "lr" and self._rate is not None:
@@ -354,15 +352,12 @@ class InnerOptimizer(Level):
         self._rate = None
         if rate is not None:
             # Of the outer parameters alone, so that one which both levels hold gets its gradient.
-            function = dataclasses.replace(
-                self._loss.function, call=rate, name="the inner rate", y=Space([]), scalar=False
-            )
-            self._rate = Loss(function, mode=self._mode, check=self._check)
+            self._rate = self._compile(rate, "the inner rate", scalar=False, y=Space([]))
 
-    def _compile(self, call: Callable[..., Any], name: str, *, scalar: bool = True) -> Loss:
-        spaces = self._outer_space, self._space
-        function = Function(call, self._hyper, self.model, *spaces, name, self._batch_norm, scalar)
-        return Loss(function, mode=self._mode, check=self._check)
+    def _compile(self, call: Any, name: str, *, scalar: bool = True, y: Any = None) -> Loss:
+        spaces = self._outer_space, y or self._space
+        options: Any = {"batch_norm": self._batch_norm, "mode": self._mode, "check": self._check}
+        return Loss(call, self._hyper, self.model, *spaces, name, scalar=scalar, **options)
 
     def _use(self, cost_fn: Callable[..., Any]) -> None:
         if cost_fn is not self._cost_fn:

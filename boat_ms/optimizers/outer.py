@@ -11,9 +11,9 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from boat_ms import constraints, methods
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms._engine.transforms import lazy, xp
-from boat_ms._engine.transforms.loss import Loss
 from boat_ms._rules import NativeOptimizer, formulas
 from boat_ms._support import checks
 from boat_ms.callbacks import Event

@@ -137,10 +137,9 @@ def _implicit(
 
 def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_Linear, _Linear]:
     # The engine is built on this package, so it is imported late.
+    from boat_ms._bilevel.loss import Loss
     from boat_ms._engine.frontend.batch import take_apart
-    from boat_ms._engine.frontend.trace import Function
     from boat_ms._engine.transforms import lazy
-    from boat_ms._engine.transforms.loss import Loss
     from boat_ms._engine.transforms.space import Space
 
     if isinstance(loss, Tensor) or not callable(loss):
@@ -151,9 +150,10 @@ def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_L
     if not all(isinstance(tensor, Parameter) for tensor in (*x, *y)):
         raise BoatTypeError("Without fp_map, params and hparams must be Parameters.")
     upper, lower = Space(x), Space(y)
-    function = Function(lambda *_: loss(), None, None, upper, lower, "the lower loss")
     with lazy.session(compiled=True):
-        f = Loss(function, mode="compiled", check=True).bind(take_apart(None), (0,))
+        f = Loss(lambda *_: loss(), None, None, upper, lower, "the lower loss").bind(
+            take_apart(None), (0,)
+        )
 
     def product(oracle: str, space: Space) -> _Linear:
         def apply(v: list[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ from support.problems import Ridge, central_difference, flat, relative_error, ri
 from support.quadratic_run import SGD
 
 import boat_ms as boat
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.backends import Executable
 from boat_ms.callbacks import CancelStep, Event, handles
 
 METHODS = {

@@ -8,7 +8,7 @@ from support.optimizers import Affine, assert_close, fit_loss, ridge, snapshot, 
 from support.problems import Ridge, flat
 
 import boat_ms as boat
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.backends import Executable
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
 

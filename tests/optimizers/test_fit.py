@@ -10,7 +10,7 @@ from support.optimizers import assert_close, descend, ridge, snapshot, values
 from support.problems import Ridge, central_difference
 
 import boat_ms as boat
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.backends import Executable
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep, Event, Phase, handles
 from boat_ms.datasets import SinusoidTasks
 

@@ -3,9 +3,8 @@
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from boat_ms._bilevel.loss import Loss
 from boat_ms._engine.frontend import batch as batches
-from boat_ms._engine.frontend.trace import Function
-from boat_ms._engine.transforms.loss import Loss
 from boat_ms._engine.transforms.space import Space
 
 
@@ -16,5 +15,5 @@ def parameter(value, name="p"):
 def objective(call, inner, outer=(), batch=None, *, model=None, mode="compiled", check=True):
     """``call(batch, None, model)`` as an Objective, with the present x and y."""
     x, y = Space(outer), Space(inner)
-    loss = Loss(Function(call, None, model, x, y, "the loss"), mode=mode, check=check)
+    loss = Loss(call, None, model, x, y, "the loss", mode=mode, check=check)
     return loss.bind(batches.take_apart(batch), (0,)), x.read(), y.read()

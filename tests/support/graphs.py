@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 from mindspore import Tensor
 
-from boat_ms._engine.backends.native.executable import Executable
-from boat_ms._engine.ir import autodiff, vmap
+from boat_ms._engine import backends
+from boat_ms._engine.backends import Executable
+from boat_ms._engine.ir import autodiff, passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Program, placeholder
 
 
 def execute(inputs, outputs, values, compiled=False):
-    results = Executable(Program(tuple(inputs), tuple(outputs)), compiled=compiled)(
+    results = Executable(Program(tuple(inputs), tuple(outputs)), backends.default(compiled))(
         [Tensor.from_numpy(np.array(value, order="C")) for value in values]
     )
     assert [tuple(result.shape) for result in results] == [node.shape for node in outputs]
@@ -19,7 +20,7 @@ def execute(inputs, outputs, values, compiled=False):
 
 
 def run(inputs, outputs, values, compiled=False):
-    return execute(inputs, vmap.expanded(outputs), values, compiled)
+    return execute(inputs, passes.decomposed(outputs), values, compiled)
 
 
 def assert_close(ours, theirs, story=""):

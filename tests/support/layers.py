@@ -4,15 +4,15 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._engine.backends.native.executable import Executable
-from boat_ms._engine.frontend import foreign
+from boat_ms._engine import backends
+from boat_ms._engine.backends import Executable
+from boat_ms._engine.frontend import eager
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._engine.frontend.sandbox import Sandbox
-from boat_ms._engine.frontend.trace import Function
-from boat_ms._engine.ir import autodiff, vmap
+from boat_ms._engine.frontend.trace import UserFunction
+from boat_ms._engine.ir import autodiff, foreign, passes, vmap
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Program, ordered, placeholder
-from boat_ms._engine.transforms import eager
 from boat_ms._engine.transforms.space import Space
 
 KEY = (0,)
@@ -35,8 +35,8 @@ def close(ours, theirs, what, tolerance=1e-4, floor=0.01):
 
 
 def execute(program, arrays, compiled=False):
-    plain = Program(program.inputs, vmap.expanded(program.outputs))
-    results = Executable(plain, compiled=compiled)([Tensor(np.asarray(a)) for a in arrays])
+    plain = Program(program.inputs, passes.decomposed(program.outputs))
+    results = Executable(plain, backends.default(compiled))([Tensor(np.asarray(a)) for a in arrays])
     return [tensor.asnumpy().copy() for tensor in results]
 
 
@@ -49,11 +49,11 @@ class Traced:
         self.data = [a for a in self.inputs if not isinstance(a, Parameter)]
         self.parameters = [a for a in self.inputs if isinstance(a, Parameter)]
         self.parameters += cell.trainable_params() if cell is not None else []
-        spaces = Space([]), Space(self.parameters)
-        self.function = Function(lambda *_: self.loss(), None, None, *spaces, "the loss")
+        Space(self.parameters)  # fills in lazy initial values
+        self.function = UserFunction(lambda _: self.loss(), tuple(self.parameters), "the loss")
         self.trace = self.function.trace(None, self.data, KEY)[0]
-        self.formula = self.trace.formula
-        self.slopes = autodiff.gradient(self.formula.output, self.formula.y)
+        self.graph = self.trace.graph
+        self.slopes = autodiff.gradient(self.graph.output, self.graph.parameters)
 
     @staticmethod
     def _wrap(i, array):
@@ -74,26 +74,30 @@ class Traced:
 
     def run(self, outputs, *more):
         """The values of these nodes, given pairs of a further input and its value."""
-        program = self.formula.program(outputs, *(node for node, _ in more))
+        program = self.graph.program(outputs, *(node for node, _ in more))
         return execute(program, [*self.arguments(), *(value for _, value in more)])
 
     def directions(self, seed=1):
         random = np.random.default_rng(seed)
         return [
             (placeholder(("direction", i), y.shape), np.asarray(random.normal(size=y.shape), "f"))
-            for i, y in enumerate(self.formula.y)
+            for i, y in enumerate(self.graph.parameters)
         ]
 
     def hessian_product(self, directions):
-        return autodiff.backward(self.slopes, [node for node, _ in directions], self.formula.y)
+        return autodiff.backward(
+            self.slopes, [node for node, _ in directions], self.graph.parameters
+        )
 
     def assert_derivative(self, outputs, claimed, directions, what):
         """Against a fourth-order difference, on the branches that the present point takes."""
         step = placeholder("step", ())
-        moved = {y: y + step * d for y, (d, _) in zip(self.formula.y, directions, strict=True)}
-        nodes = vmap.expanded(autodiff.pinned(outputs, moved))
-        program = self.formula.program(nodes, *(node for node, _ in directions), step)
-        run = Executable(program, compiled=False)
+        moved = {
+            y: y + step * d for y, (d, _) in zip(self.graph.parameters, directions, strict=True)
+        }
+        nodes = passes.decomposed(autodiff.pinned(outputs, moved))
+        program = self.graph.program(nodes, *(node for node, _ in directions), step)
+        run = Executable(program, backends.default(False))
         args = [Tensor(a) for a in (*self.arguments(), *(value for _, value in directions))]
 
         def at(h):
@@ -114,7 +118,7 @@ class Traced:
         random = np.random.default_rng(2)
         for q in self.parameters:
             ops.assign(q, Tensor(np.asarray(q.asnumpy() * random.uniform(0.8, 1, q.shape), "f")))
-        for tensor, node in zip(list(self.data), self.formula.others, strict=False):
+        for tensor, node in zip(list(self.data), self.graph.others, strict=False):
             if node not in self.trace.reads and tensor.ndim:
                 other = Tensor(np.roll(tensor.asnumpy(), 1, 0))
                 self.data, self.inputs = (
@@ -146,8 +150,8 @@ def check(
         reads: Whether the layer needs a value on the host.
     """
     case = Traced(layer, *inputs, cell=cell)
-    formula = case.formula
-    unknown = [n.params[0].label for n in ordered([formula.output]) if n.op is foreign.FOREIGN]
+    graph = case.graph
+    unknown = [n.params[0].label for n in ordered([graph.output]) if n.op is foreign.FOREIGN]
     assert not unknown
     assert bool(case.trace.reads) == reads, case.trace.reads
 
@@ -167,26 +171,29 @@ def check(
             close(slopes, [g.asnumpy() for g in gradient], "the gradient")
 
     directions = case.directions()
-    n, outputs = len(formula.y), [formula.output, *case.slopes, *case.hessian_product(directions)]
+    n, outputs = (
+        len(graph.parameters),
+        [graph.output, *case.slopes, *case.hessian_product(directions)],
+    )
     first, before = case.run(outputs, *directions), case.arguments()
     compare(first[0], first[1 : n + 1])
     if uncompiled:
-        gradient = eager.value_and_gradients(case.function, None, KEY)[2]
+        gradient = eager.value_and_gradients(case.function, None, KEY)[1]
         close(first[1 : n + 1], [g.asnumpy() for g in gradient], "the eager mode's gradient")
     if random or not stock_slope:
         slope = sum((g * d).sum() for g, (_, d) in zip(first[1:], directions, strict=False))
-        case.assert_derivative([formula.output], [slope], directions, "the gradient")
+        case.assert_derivative([graph.output], [slope], directions, "the gradient")
     case.assert_derivative(case.slopes, first[n + 1 :], directions, "the Hessian product")
 
     case.move()
     second = case.run(outputs, *directions)
     compare(second[0], second[1 : n + 1])
-    given = (*formula.y, *formula.others)
+    given = (*graph.parameters, *graph.others)
     tasks = {
         node: placeholder(("tasks", i), (2, *node.shape), node.dtype)
         for i, node in enumerate(given)
     }
-    results = vmap.batched(vmap.expanded(outputs), tasks)
+    results = vmap.batched(passes.decomposed(outputs), tasks)
     results = [p.broadcast(a, (2, *b.shape)) for a, b in zip(results, outputs, strict=True)]
     stacked = [np.stack(pair) for pair in zip(before, case.arguments(), strict=True)]
     program = Program((*tasks.values(), *(node for node, _ in directions)), tuple(results))

@@ -10,12 +10,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from boat_ms._bilevel.loss import Loss
 from boat_ms._cli.doctor.matrix import Layer
 from boat_ms._engine.frontend import batch
 from boat_ms._engine.frontend.sandbox import Sandbox
-from boat_ms._engine.frontend.trace import Function
 from boat_ms._engine.transforms import lazy
-from boat_ms._engine.transforms.loss import Loss
 from boat_ms._engine.transforms.space import Space
 from boat_ms._mindspore import compiler
 
@@ -84,9 +83,9 @@ class Trial:
         """The verdict on the engine's compiled value, gradient and Hessian product."""
         point = Parameter(Tensor(self.x), name="x")
         outer, inner = Space([]), Space([point])
-        function = Function(lambda *_: self._loss(point), None, None, outer, inner, "the layer")
+        loss = Loss(lambda *_: self._loss(point), None, None, outer, inner, "the layer")
         with lazy.session(compiled=True):
-            f = Loss(function, mode="compiled", check=True).bind(batch.take_apart(None), (0,))
+            f = loss.bind(batch.take_apart(None), (0,))
             x, y = outer.read(), inner.read()
             results = f.value(x, y), f.grad_y(x, y), f.hvp(x, y, lazy.array(self.v.ravel()))
         value, gradient, product = (result.numpy() for result in results)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mindspore import Tensor
 
-from boat_ms._engine.frontend import foreign
+from boat_ms._engine.frontend.foreign import REMEDIES
+from boat_ms._engine.frontend.tracer import Tracer
+from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Program, inputs_of, placeholder, rewrite
 from boat_ms.errors import UnsupportedOperationError
-
-if TYPE_CHECKING:
-    from boat_ms._engine.frontend.tracer import Tracer
 
 
 def run_with_bprop(
@@ -27,7 +26,7 @@ def run_with_bprop(
     if kwargs or cell.trainable_params() or not all(isinstance(a, Tensor) for a in (*args, out)):
         raise UnsupportedOperationError(
             f"To be used twice, {label} must map Tensors to one Tensor, and the Cell must hold "
-            f"no trainable Parameters.\n{foreign.REMEDIES}"
+            f"no trainable Parameters.\n{REMEDIES}"
         )
     given = [*args, out, out]
     nodes = [tracer.node(tensor) for tensor in given]
@@ -39,7 +38,7 @@ def run_with_bprop(
     grads = cell.bprop(*copies)
     if any(node in tracer.reads for node in formal):
         raise UnsupportedOperationError(
-            f"Values reach the host in {label}, so it has no derivative.\n{foreign.REMEDIES}"
+            f"Values reach the host in {label}, so it has no derivative.\n{REMEDIES}"
         )
     grads = grads if isinstance(grads, tuple | list) else (grads,)
     results = tuple(

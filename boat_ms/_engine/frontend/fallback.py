@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine.frontend import foreign
+from boat_ms._engine.frontend.foreign import REMEDIES, Foreign
 from boat_ms._engine.frontend.lowering import Call
-from boat_ms._engine.frontend.nesting import collect
+from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, inputs_of, make, ordered
 from boat_ms._mindspore import compiler, dtypes
+from boat_ms._support import tree
 
 _RANDOM = re.compile(
     "Rand|Dropout|Bernoulli|Multinomial|Uniform|Normal(?!i)|Poisson|Gamma$|Laplace$|Shuffle$"
@@ -28,7 +29,7 @@ def fallback(
 ) -> Node:
     """A constant, a foreign call, or a refusal that is raised only if the loss needs ``out``."""
     kind = out.shape, dtypes.to_numpy(out.dtype)
-    nodes = collect(Node, args)
+    nodes = tree.leaves(args, Node)
     if _RANDOM.search(call.name):
         reason = f"{label} draws random numbers that cannot be replayed in the reverse pass. "
         reason += "Use dropout, `ops.randn` or `ops.rand`, or put the numbers in the batch."
@@ -41,7 +42,7 @@ def fallback(
         return p.constant(out.asnumpy())
     op = call.op or compiler.primitive_for(call.name, args)
     if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
-        reason = f"{label} cannot be compiled.\n{foreign.REMEDIES}"
+        reason = f"{label} cannot be compiled.\n{REMEDIES}"
         return make(foreign.REFUSED, (), (reason,), *kind)
     index = None if result is out else [item is out for item in result].index(True)
     return _foreign(op, label, args, index, [tensors[node] for node in nodes], kind)
@@ -72,4 +73,4 @@ def _foreign(
     names = [f"a{i}" for i in range(len(nodes))]
     function = compiler.define(names, [f"return {code}"], objects)
     values = [np.array(tensor.asnumpy()) for tensor in example]
-    return foreign.call(foreign.Foreign(key, label, function, values), nodes, *kind)
+    return foreign.call(Foreign(key, label, function, values), nodes, *kind)

@@ -1,4 +1,4 @@
-"""Operations that the engine has no rule for, and Cells that bring their own ``bprop``.
+"""Operations that the engine has no rule for.
 
 An unknown operation is differentiated by MindSpore's compiler. That is sometimes silently wrong, so
 each derivative is compared with finite differences before it is used.
@@ -9,16 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine.backends.native.kernels import kernel
-from boat_ms._engine.backends.native.views import View, Writer, dense
-from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import Node, Op, Program, make
+from boat_ms._engine.ir.foreign import Kernel
 from boat_ms._mindspore import compiler
 from boat_ms.errors import UnsupportedOperationError
 
@@ -30,7 +26,7 @@ REMEDIES = (
 
 
 @dataclass(frozen=True)
-class Foreign:
+class Foreign(Kernel):
     """A function of Tensors with one result. ``key`` says which; the rest is for probing it."""
 
     key: Hashable
@@ -45,9 +41,8 @@ class Foreign:
         runnable: Callable[..., Tensor] = ms.jit(self.function) if self.order else self.function
         return runnable
 
-
-def call(foreign: Foreign, args: Sequence[Node], shape: Sequence[int], dtype: Any) -> Node:
-    return make(FOREIGN, args, (foreign,), shape, dtype)
+    def pullback(self, i: int, shape: tuple[int, ...], dtype: np.dtype) -> Foreign:
+        return _pullback(self, i, shape, dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,51 +113,3 @@ def _agrees(primal: Foreign, pullback: Foreign, i: int) -> bool:
     entries = [e for pool in pools for e in random.choice(pool, min(pool.size, 8), replace=False)]
     passed = [any(matches(e, step * scale) for step in (1e-2, 1e-3)) for e in entries]
     return sum(passed) >= 0.8 * len(passed)
-
-
-def _foreign_vjp(node: Node, g: Node, i: int) -> Node:
-    pullback = _pullback(node.params[0], i, node.shape, node.dtype)
-    return call(pullback, [*node.args, g], node.args[i].shape, node.args[i].dtype)
-
-
-def _foreign_batch(node: Node, *args: Node) -> Node:
-    def row(task: int) -> list[Node]:
-        pairs = zip(args, node.args, strict=True)
-        return [p.reshape(p.narrow(new, 0, task, task + 1), old.shape) for new, old in pairs]
-
-    tasks = range(args[0].shape[0])
-    return p.stack([call(node.params[0], row(task), node.shape, node.dtype) for task in tasks])
-
-
-FOREIGN = Op("foreign", vjp=_foreign_vjp, batch=_foreign_batch)
-
-
-@kernel(FOREIGN)
-def _foreign_kernel(w: Writer, node: Node, *args: View) -> View:
-    function = w.refer(node.params[0], lambda: node.params[0].runnable)
-    return dense(w.call(function, [w.plain(a) for a in args], node.shape, node.dtype), node.shape)
-
-
-@dataclass(frozen=True)
-class Bprop:
-    """A Cell's ``bprop`` as a program from (inputs..., output, cotangent) to input cotangents."""
-
-    label: str
-    program: Program
-    #: Whether the forward pass left MindSpore, so that only ``bprop`` knows its derivative.
-    opaque: bool
-
-
-def with_bprop(bprop: Bprop, output: Node, inputs: Sequence[Node]) -> Node:
-    return make(BPROP, (output, *inputs), (bprop,), output.shape, output.dtype)
-
-
-BPROP = Op(
-    "bprop",
-    vjp=lambda node, g, i: node.params[0].program(*node.args[1:], node, g)[i - 1],
-    switches=(0,),
-    expand=lambda output, *rest: output,
-    pin=lambda node, args, base: args[0],
-)
-#: Stands for a value that cannot be computed. It is an error only if the loss needs it.
-REFUSED = Op("refused")

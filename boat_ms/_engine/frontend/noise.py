@@ -1,4 +1,4 @@
-"""Random numbers inside a loss, drawn so that they can be drawn again."""
+"""Random numbers inside a function, drawn so that a graph can draw them again."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 from mindspore import Tensor
 
-#: "uniform" (on [0, 1)) or "normal", and a shape.
-Draw = tuple[str, tuple[int, ...]]
+from boat_ms._engine.ir import random
+from boat_ms._engine.ir.graph import FLOAT, INDEX
 
 
 class Noise:
-    """A stream of random Tensors that its key alone determines."""
+    """A stream of random Tensors that its key, of one or two words, alone determines."""
 
     def __init__(self, key: Sequence[int]) -> None:
-        self._random = np.random.default_rng(list(key))
-        self.draws: list[tuple[Draw, Tensor]] = []
+        self._key = np.resize(np.asarray(key, INDEX), 2)
+        self.draws: list[tuple[random.Draw, Tensor]] = []
 
     def draw(self, kind: str, shape: Sequence[int]) -> Tensor:
         shape = tuple(int(n) for n in shape)
-        sample = self._random.random if kind == "uniform" else self._random.standard_normal
-        tensor = Tensor.from_numpy(np.asarray(sample(shape, np.float32)))
-        self.draws.append(((kind, shape), tensor))
+        values = random.draw(self._key, len(self.draws), kind, shape)
+        self.draws.append(((kind, shape), tensor := Tensor.from_numpy(np.asarray(values, FLOAT))))
         return tensor

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._mindspore import autograd, capture, compiler
@@ -19,6 +19,8 @@ from boat_ms.errors import BoatTypeError
 
 Original = Callable[..., Any]
 Substitute = Callable[..., Any]
+#: ``step(carry, *rows)`` gives the next carry and an output.
+Step = Callable[..., tuple[Sequence[Tensor], Tensor]]
 _SUBSTITUTES: dict[tuple[type, str], Substitute] = {}
 _REPLACEMENTS: dict[type, Callable[..., Any]] = {}
 _LOCK = threading.RLock()
@@ -68,6 +70,17 @@ def replacements() -> tuple[Any, ...]:
     return tuple(_REPLACEMENTS.items())
 
 
+def eager_scan(
+    step: Step, carry: Sequence[Tensor], arrays: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Tensor]:
+    """The last carry and the stacked outputs of ``step`` over the rows of the arrays."""
+    outputs = []
+    for rows in zip(*map(ops.unstack, arrays), strict=True):
+        carry, output = step(carry, *rows)
+        outputs.append(output)
+    return carry, ops.stack(outputs)
+
+
 class Sandbox:
     """One call of a loss."""
 
@@ -85,6 +98,8 @@ class Sandbox:
         self.running: list[nn.Cell] = []
         #: ``on_bprop(cell, args, kwargs, call)`` runs a Cell that brings its own derivative.
         self.on_bprop: Callable[..., Any] | None = None
+        #: Runs a loop for a substitute. A trace puts one in its place that records a Scan.
+        self.scan: Callable[..., tuple[Sequence[Tensor], Tensor]] = eager_scan
         self._replacements = dict(_REPLACEMENTS) if replace else {}
 
     @property

@@ -1,89 +1,92 @@
-"""A user's function, and what one run of it recorded."""
+"""Traces a function of Tensors and Parameters into a graph."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mindspore import Parameter, Tensor, nn
+import mindspore as ms
+from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._engine.frontend import (
-    foreign,
-    substitutes,  # noqa: F401  (registers them)
-)
+from boat_ms._engine.frontend import substitutes  # noqa: F401  (registers them)
 from boat_ms._engine.frontend.batch import FlatBatch, copied
-from boat_ms._engine.frontend.noise import Draw
+from boat_ms._engine.frontend.bprop import run_with_bprop
+from boat_ms._engine.frontend.loops import traced_scan
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.frontend.tracer import Tracer
+from boat_ms._engine.ir import foreign, passes
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import FLOAT, Node, Program, ordered, placeholder
-from boat_ms._engine.transforms.space import Space
+from boat_ms._engine.ir.graph import FLOAT, Node, Program, placeholder
+from boat_ms._engine.ir.random import Draw
 from boat_ms._mindspore import autograd, capture, dtypes
-from boat_ms.errors import BoatTypeError, BoatValueError, UnsupportedOperationError
+from boat_ms._support import tree
+from boat_ms.errors import UnsupportedOperationError
 
 
-class Formula(NamedTuple):
-    """A loss as a graph. Two runs that computed the same thing give equal formulas."""
+class Graph(NamedTuple):
+    """What a function computes. Two runs that computed the same thing give equal graphs."""
 
-    x: tuple[Node, ...]
-    y: tuple[Node, ...]
+    parameters: tuple[Node, ...]
     #: The batch's data, the captured Tensors, and the random draws, in that order.
     others: tuple[Node, ...]
-    output: Node
+    #: One for each Tensor in the function's result.
+    outputs: tuple[Node, ...]
     #: The next value of each running statistic.
     statistics: tuple[Node, ...]
 
+    @property
+    def output(self) -> Node:
+        """The result as float32; several Tensors as one vector."""
+        outputs = [p.cast(node, FLOAT) for node in self.outputs]
+        return outputs[0] if len(outputs) == 1 else p.concat([p.reshape(x, (-1,)) for x in outputs])
+
     def program(self, outputs: Sequence[Node], *more: Node) -> Program:
-        return Program((*self.x, *self.y, *self.others, *more), tuple(outputs))
+        return Program((*self.parameters, *self.others, *more), tuple(outputs))
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
-    formula: Formula
+    """One run of a function: its graph, and what the graph's other inputs stand for."""
+
+    graph: Graph
+    #: The function's result, as a pytree with the graph's outputs in place of its Tensors.
+    result: Any
     captured: list[Tensor]
     draws: list[Draw]
     statistics: list[Parameter]
-    #: The inputs whose values reached the host, and where. The formula holds for those values only.
+    #: The inputs whose values reached the host, and where. The graph holds for those values only.
     reads: dict[Node, str]
     cells: list[nn.Cell]
 
     @property
     def moving(self) -> list[str]:
-        """Where it read values that change within a step, so that it holds at one point only."""
-        return [at for node, at in self.reads.items() if node.params[0][0] in ("x", "y", "noise")]
+        """Where it read a parameter or a draw on the host, so that it holds at one point only."""
+        return [
+            at for node, at in self.reads.items() if node.params[0][0] in ("parameter", "noise")
+        ]
 
 
 @dataclass(frozen=True)
-class Function:
-    """``call(batch, hyper, model)`` as a function of the outer and inner parameters."""
+class UserFunction:
+    """``call(batch)``, from a pytree to a pytree, as a function of these Parameters too."""
 
-    call: Callable[..., Any]
-    hyper: Any
-    model: Any
-    x: Space
-    y: Space
+    call: Callable[[Any], Any]
+    parameters: tuple[Parameter, ...]
     #: For messages, such as "the inner loss".
     name: str
     batch_norm: str = "running"
-    scalar: bool = True
 
     def run(self, batch: Any) -> Tensor:
-        """Call it. This needs an active sandbox."""
+        """Call it, and give the result in the form of `Graph.output`. This needs a sandbox."""
+        tensors = [x.astype(ms.float32) for x in tree.leaves(self._call(batch), Tensor)]
+        return tensors[0] if len(tensors) == 1 else ops.cat([x.reshape(-1) for x in tensors])
+
+    def _call(self, batch: Any) -> Any:
         ways = (*capture.GRADIENTS, (autograd, "run_backward"))
         with capture.patched(dict.fromkeys(ways, self._refuse_gradient)):  # type: ignore[arg-type]
-            result = self.call(batch, self.hyper, self.model)
-        if not isinstance(result, Tensor):
-            raise BoatTypeError(
-                f"{self.name.capitalize()} returned {type(result).__name__}. It must return a "
-                "Tensor, computed with MindSpore operations."
-            )
-        if self.scalar and result.size != 1:
-            raise BoatValueError(
-                f"{self.name.capitalize()} returned shape {result.shape}. It must be one number: "
-                "end it with `.mean()` or `.sum()`."
-            )
-        return result
+            return self.call(batch)
 
     def _refuse_gradient(self, *args: Any, **kwargs: Any) -> None:
         raise UnsupportedOperationError(
@@ -94,40 +97,35 @@ class Function:
 
     def trace_copy(
         self, parts: FlatBatch, data: Sequence[Tensor], key: Sequence[int] = (0,)
-    ) -> tuple[Trace, Tracer, Tensor]:
-        """Trace on a copy of the data, which the loss may overwrite."""
+    ) -> tuple[Trace, Tracer, Any]:
+        """Trace on a copy of the data, which the function may overwrite."""
         copies = copied(data)
         return self.trace(parts.rebuilt(copies), copies, key)
 
     def trace(
         self, batch: Any, data: Sequence[Tensor], key: Sequence[int]
-    ) -> tuple[Trace, Tracer, Tensor]:
+    ) -> tuple[Trace, Tracer, Any]:
         """Run it at the parameters' present values. ``data`` are the Tensors in ``batch``."""
         box = Sandbox(key, self.batch_norm)
         tracer = Tracer(box)
+        box.on_bprop = functools.partial(run_with_bprop, tracer)
+        box.scan = functools.partial(traced_scan, tracer)
 
         def declare(role: str, tensors: Sequence[Tensor]) -> tuple[Node, ...]:
             nodes = []
             for i, tensor in enumerate(tensors):
-                nodes.append(
-                    node := placeholder((role, i), tensor.shape, dtypes.to_numpy(tensor.dtype))
-                )
-                frozen = role in ("x", "y") and not tensor.requires_grad
-                tracer.bind(tensor, p.stop_gradient(node) if frozen else node)
+                nodes.append(placeholder((role, i), tensor.shape, dtypes.to_numpy(tensor.dtype)))
+                frozen = role == "parameter" and not tensor.requires_grad
+                tracer.bind(tensor, p.stop_gradient(nodes[-1]) if frozen else nodes[-1])
             return tuple(nodes)
 
-        # A parameter that both levels hold is read as the inner one, which is declared last.
-        given, x, y = (
-            declare("batch", data),
-            declare("x", self.x.parameters),
-            declare("y", self.y.parameters),
-        )
+        given, parameters = declare("batch", data), declare("parameter", self.parameters)
         with tracer.active():
-            result = self.run(batch)
-            output = p.reshape(p.cast(tracer.node(result), FLOAT), () if self.scalar else (-1,))
+            result = self._call(batch)
+            symbolic = tree.map(tracer.node, result, Tensor)
             moved = [(tracer.node(old), tracer.node(new)) for old, new in box.statistics.values()]
-        statistics = tuple(new for _, new in moved)
-        needed = ordered([output, *statistics])
+        outputs, statistics = tuple(tree.leaves(symbolic, Node)), tuple(new for _, new in moved)
+        needed = passes.every_node([*outputs, *statistics])
         for node in needed:
             if node.op is foreign.REFUSED:
                 raise UnsupportedOperationError(f"In {self.name}, {node.params[0]}")
@@ -136,7 +134,8 @@ class Function:
         draws = [draw for draw, _ in box.noise.draws]
         noise = [placeholder(("noise", i), shape) for i, (_, shape) in enumerate(draws)]
         trace = Trace(
-            Formula(x, y, (*given, *captured, *noise), output, statistics),
+            Graph(parameters, (*given, *captured, *noise), outputs, statistics),
+            symbolic,
             list(captured.values()),
             draws,
             [parameter for parameter, _ in box.statistics.values()],

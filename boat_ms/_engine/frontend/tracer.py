@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,14 +12,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.fallback import fallback
 from boat_ms._engine.frontend.lowering import LOWERINGS, Call
-from boat_ms._engine.frontend.nesting import collect, map_nested
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Node, inputs_of, placeholder
 from boat_ms._mindspore import capture, compiler, dtypes, storage
+from boat_ms._support import tree
 from boat_ms.errors import BoatValueError
 
 _LIBRARIES = (str(Path(ms.__file__).parent), str(Path(np.__file__).parent))
@@ -32,7 +30,6 @@ class Tracer:
 
     def __init__(self, box: Sandbox) -> None:
         self.box = box
-        box.on_bprop = functools.partial(run_with_bprop, self)
         #: Tensors that the loss found by itself, such as frozen layers. They stay inputs.
         self.captured: dict[Node, Tensor] = {}
         #: The inputs whose values reached the host, and where that first happened.
@@ -142,13 +139,13 @@ class Tracer:
             node = p.cast(self.node(source), dtypes.to_numpy(new.dtype))
             self.bind(new, p.stop_gradient(node) if isinstance(new, Parameter) else node)
             return
-        for tensor in collect(Tensor, source):
+        for tensor in tree.leaves(source, Tensor):
             self.note_read(self.node(tensor))
         if not isinstance(new, Parameter):
             self._fresh[id(new)] = new
 
     def _observe(self, name: str, op: Any, args: tuple[Any, ...], result: Any) -> None:
-        outputs = collect(Tensor, result)
+        outputs = tree.leaves(result, Tensor)
         if self._busy or not outputs:
             return
         with self.paused():
@@ -165,12 +162,12 @@ class Tracer:
                 return np.array(tensors[node].asnumpy())
 
             def rerun(first: np.ndarray) -> np.ndarray:
-                map_nested(value, Node, symbolic[1:])
+                tree.map(value, symbolic[1:], Node)
                 kernel = op or compiler.primitive_for(name, args)
                 given = compiler.own_arguments(kernel, (Tensor(first.copy()), *args[1:]))
                 return np.array(kernel(*given).asnumpy())
 
-            symbolic = map_nested(convert, Tensor, args)
+            symbolic = tree.map(convert, args, Tensor)
             kinds = [(tuple(out.shape), dtypes.to_numpy(out.dtype)) for out in outputs]
             cell = self.box.running[-1] if self.box.running else None
             call = Call(name, op, kinds, value, lambda t: value(convert(t)), rerun, cell)

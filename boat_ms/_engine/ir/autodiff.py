@@ -7,20 +7,29 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder, rebuild, rewrite
+from boat_ms._engine.ir.graph import ITEM, Node, Program, fresh, ordered, rebuild, rewrite
 from boat_ms._engine.ir.primitives.structure import NARROW
 
 
 def carries(node: Node, i: int) -> bool:
     """Whether a derivative flows between a node and its argument ``i``."""
-    return node.op.vjp is not None and node.is_float and i not in node.op.switches
+    smooth = node.op.vjp is not None or node.op is ITEM
+    return smooth and node.is_float and i not in node.op.switches
 
 
 def varying(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
     """The nodes that depend smoothly on the sources."""
     found = set(sources)
+    reached: dict[Node, Sequence[bool]] = {}
     for node in order:
-        if any(arg in found and carries(node, i) for i, arg in enumerate(node.args)):
+        moving = [arg in found for arg in node.args]
+        if not any(moving):
+            continue
+        if node.op.reach is not None:
+            reached[node] = node.op.reach(node, moving)
+        elif node.op is ITEM and not reached[node.args[0]][node.params[0]]:
+            continue
+        if node in reached or any(flag and carries(node, i) for i, flag in enumerate(moving)):
             found.add(node)
     return found
 
@@ -36,7 +45,13 @@ def backward(
     for output, cotangent in zip(outputs, cotangents, strict=True):
         terms[output].append(cotangent)
     found: dict[Node, Node] = {}
+    items: dict[Node, dict[int, Node]] = defaultdict(dict)
     for node in reversed(order):
+        if node in items:
+            assert node.op.pullback is not None
+            shares = node.op.pullback(node, items.pop(node), [x in active for x in node.args])
+            for arg, share in zip(node.args, shares, strict=True):
+                terms[arg] += [] if share is None else [share]
         parts = terms.pop(node, []) + _joined(node, slices.pop(node, []))
         parts = [part for part in parts if p.scalar_of(part) != 0]
         if node not in active or not parts:
@@ -45,6 +60,8 @@ def backward(
         for i, arg in enumerate(node.args):
             if node.op is NARROW:
                 slices[arg].append((node, g))
+            elif node.op is ITEM:
+                items[arg][node.params[0]] = g
             elif arg in active and carries(node, i):
                 assert node.op.vjp is not None
                 terms[arg].append(node.op.vjp(node, g, i))
@@ -68,7 +85,7 @@ def gradient(output: Node, inputs: Sequence[Node]) -> list[Node]:
 
 def _abstracted(function: Callable[..., Sequence[Node]], args: Sequence[Node]) -> Program:
     # Fresh inputs, so that derivatives are partial even where the arguments are related.
-    inputs = tuple(placeholder(object(), arg.shape, arg.dtype) for arg in args)
+    inputs = tuple(map(fresh, args))
     return Program(inputs, tuple(function(*inputs)))
 
 
@@ -95,7 +112,9 @@ def pinned(outputs: Sequence[Node], moved: Mapping[Node, Node]) -> tuple[Node, .
     """
 
     def rule(node: Node, args: Sequence[Node]) -> Node:
-        if node.op.pin is not None and node.is_float:
+        if all(new is old for new, old in zip(args, node.args, strict=True)):
+            return node
+        if node.op.pin is not None and (node.is_float or node.op.results is not None):
             return node.op.pin(node, args, node.args)
         return rebuild(node, [a if carries(node, i) else node.args[i] for i, a in enumerate(args)])
 

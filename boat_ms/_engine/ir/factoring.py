@@ -31,7 +31,7 @@ Operand = tuple[Node, Labels]
 
 
 def factored(outputs: Sequence[Node], inputs: Collection[Node], tasks: int) -> tuple[Node, ...]:
-    """An expanded graph for one task, rearranged for when these inputs gain a task axis."""
+    """A decomposed graph for one task, rearranged for when these inputs gain a task axis."""
     factoring = _Factoring(inputs, tasks)
     return rewrite(outputs, {}, lambda node, args: factoring.improved(rebuild(node, args)))
 

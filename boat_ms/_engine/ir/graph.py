@@ -1,14 +1,13 @@
 """Immutable expression graphs.
 
-Equal expressions are the same object. So work is never repeated within a graph, and two traces of
-a loss agree exactly when their outputs are identical.
+Nodes are hash-consed: equal expressions are the same object. So work is never repeated within a
+graph, and two traces of a function agree exactly when their outputs are identical.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from boat_ms._engine.ir.operators import Operators
+from boat_ms._engine.ir.operators import OPERATORS, Operators
 
 Shape = tuple[int, ...]
 FLOAT = np.dtype("float32")
 INDEX = np.dtype("int32")
 BOOL = np.dtype("bool")
+
+
+#: A shape and an element type.
+Kind = tuple[Shape, np.dtype]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +36,26 @@ class Op:
     build: Callable[..., Node] | None = None
     #: ``vjp(node, cotangent, i)`` is the cotangent of argument ``i``. None: piecewise constant.
     vjp: Callable[[Node, Node, int], Node] | None = None
-    #: ``batch(node, *args)`` applies the op along a new leading axis. None: ``build`` does.
+    #: ``batch(node, *args)`` applies the op along a new leading axis. Without it the op's
+    #: decomposition is mapped; without that, the op works entry by entry.
     batch: Callable[..., Node] | None = None
     #: Whether ``batch`` also takes arguments that lack that axis.
     mixed: bool = False
     #: Arguments that only choose a branch, so carry no derivative.
     switches: tuple[int, ...] = ()
-    #: ``expand(*args, *params)`` restates the op in simpler ones, once derivatives are taken.
-    expand: Callable[..., Node] | None = None
+    #: ``decompose(*args, *params)`` restates the op in simpler ones, for a backend that lacks it.
+    decompose: Callable[..., Node] | None = None
     #: ``pin(node, args, base)`` is a kinked op on ``args``, held to its branch at ``base``.
     pin: Callable[[Node, Sequence[Node], Sequence[Node]], Node] | None = None
+    #: ``work(node)`` counts the multiplications of an op that is better stored than recomputed.
+    work: Callable[[Node], int] | None = None
+    #: ``results(node)`` lists the results of an op with several, which `item` reads. Such an op
+    #: has the next two rules in place of ``vjp``, and its other rules give a `pack`.
+    results: Callable[[Node], Sequence[Kind]] | None = None
+    #: ``reach(node, moving)`` marks the results that depend smoothly on the marked arguments.
+    reach: Callable[[Node, Sequence[bool]], Sequence[bool]] | None = None
+    #: ``pullback(node, cotangents by place, moving)`` gives the marked arguments' cotangents.
+    pullback: Callable[..., Sequence[Node | None]] | None = None
 
 
 class Node(Operators):
@@ -67,10 +80,12 @@ class Node(Operators):
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
+    @property
+    def kind(self) -> Kind:
+        return self.shape, self.dtype
+
     def _apply(self, name: str, *args: Any) -> Node:
-        # The primitives import this module, so they are looked up late.
-        result: Node = getattr(sys.modules["boat_ms._engine.ir.primitives"], name)(*args)
-        return result
+        return OPERATORS[name](*args)
 
     def __bool__(self) -> bool:
         raise TypeError("A symbolic value has no truth value yet. Choose with `where` instead.")
@@ -118,13 +133,40 @@ INPUT = Op("input")
 CONSTANT = Op("constant")
 
 
+def make_multiple(op: Op, args: Sequence[Node], params: tuple[Any, ...]) -> Node:
+    """The one node for an operation with several results."""
+    return make(op, args, params, (), object)
+
+
+def pack(results: Sequence[Node]) -> Node:
+    """These nodes as the results of one. Reading them leaves no trace of it in the graph."""
+    return make_multiple(_PACK, results, ())
+
+
+def item(node: Node, i: int) -> Node:
+    """One result of an operation with several."""
+    if node.op is _PACK:
+        return node.args[i]
+    assert node.op.results is not None
+    return make(ITEM, (node,), (i,), *node.op.results(node)[i])
+
+
+_PACK = Op("pack")
+ITEM = Op("item", item)
+
+
 def placeholder(name: Hashable, shape: Sequence[int], dtype: Any = FLOAT) -> Node:
     """An input of a graph."""
     return make(INPUT, (), (name,), shape, dtype)
 
 
-def ordered(outputs: Iterable[Node]) -> list[Node]:
-    """Every node that the outputs need, each after its arguments."""
+def fresh(like: Node, *leading: int) -> Node:
+    """A new input of this kind, with further leading axes."""
+    return placeholder(object(), (*leading, *like.shape), like.dtype)
+
+
+def ordered(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node that the outputs need, each after its arguments; none from behind ``stop``."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -135,7 +177,8 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args) if arg not in seen)
+            if stop is None or not stop(node):
+                stack.extend((arg, False) for arg in reversed(node.args) if arg not in seen)
     return order
 
 
@@ -159,7 +202,7 @@ def rewrite(
 ) -> tuple[Node, ...]:
     """Replace the ``given`` nodes, and remake every other one by ``rule``."""
     new = dict(given)
-    for node in ordered(outputs):
+    for node in ordered(outputs, given.__contains__):
         if node not in new:
             new[node] = rule(node, [new[arg] for arg in node.args])
     return tuple(new[node] for node in outputs)

@@ -1,8 +1,12 @@
 """Python's arithmetic operators, for anything that can apply a primitive by name."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound="Operators")
+
+#: The primitive behind each operator, by name. The primitives fill it.
+OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
 class Operators:
@@ -42,6 +46,15 @@ class Operators:
     def __pow__(self: T, other: Any) -> T:
         return self._apply("power", self, other)
 
+    def __rpow__(self: T, other: Any) -> T:
+        return self._apply("power", other, self)
+
+    def __xor__(self: T, other: Any) -> T:
+        return self._apply("bit_xor", self, other)
+
+    def __rshift__(self: T, other: Any) -> T:
+        return self._apply("shift_right", self, other)
+
     def __neg__(self: T) -> T:
         return self._apply("neg", self)
 
@@ -58,7 +71,7 @@ class Operators:
         return self._apply("greater_equal", other, self)
 
     def __and__(self: T, other: Any) -> T:
-        return self._apply("logical_and", self, other)
+        return self._apply("bit_and", self, other)
 
     def __or__(self: T, other: Any) -> T:
         return self._apply("logical_or", self, other)

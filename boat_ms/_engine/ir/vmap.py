@@ -1,11 +1,11 @@
-"""Gives a graph that was written for one task a leading task axis."""
+"""vmap: gives a graph that was written for one task or sample a leading axis of them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import Node, Op, make, rebuild, rewrite
+from boat_ms._engine.ir.graph import Node, Op, fresh, make, rebuild, rewrite
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
 
 #: The mean over tasks, which all tasks then share. On a shared value it does nothing.
@@ -23,18 +23,8 @@ def _mean(x: Node) -> Node:
     return p.contract(x.args[0], x.args[1], left, right, out[1:]) / x.shape[0]
 
 
-def expanded(outputs: Sequence[Node]) -> tuple[Node, ...]:
-    """The graph without the operations that exist only for their derivatives."""
-
-    def rule(node: Node, args: Sequence[Node]) -> Node:
-        return node.op.expand(*args, *node.params) if node.op.expand else rebuild(node, args)
-
-    # An expansion may itself stop a gradient.
-    return rewrite(rewrite(outputs, {}, rule), {}, rule)
-
-
 def batched(outputs: Sequence[Node], inputs: Mapping[Node, Node]) -> tuple[Node, ...]:
-    """The outputs of an expanded graph when these inputs gain a task axis.
+    """The outputs when these inputs gain a leading axis.
 
     A result has that axis only if it depends on one of them, so shared work is done once.
     """
@@ -45,6 +35,10 @@ def batched(outputs: Sequence[Node], inputs: Mapping[Node, Node]) -> tuple[Node,
             return _mean(args[0]) if stacked else args[0]
         if not stacked:
             return rebuild(node, args)
+        if node.op.batch is None and node.op.decompose is not None:
+            formal = [fresh(arg) for arg in node.args]
+            parts = node.op.decompose(*formal, *node.params)
+            return batched([parts], dict(zip(formal, args, strict=True)))[0]
         if not node.op.mixed:
             tasks = stacked[0].shape[0]
             args = [p.broadcast(a, (tasks, *b.shape)) for a, b in zip(args, node.args, strict=True)]

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine.backends.native.executable import Executable, Value, as_tensor
-from boat_ms._engine.ir import factoring, primitives, vmap
+from boat_ms._engine import backends
+from boat_ms._engine.backends import Executable, Value, as_tensor
+from boat_ms._engine.ir import factoring, passes, vmap
 from boat_ms._engine.ir.graph import FLOAT, Node, Program, Shape, ordered, placeholder
-from boat_ms._engine.ir.operators import Operators
+from boat_ms._engine.ir.operators import OPERATORS, Operators
 from boat_ms._mindspore import dtypes
 from boat_ms.errors import BoatRuntimeError, BoatTypeError
 
@@ -75,7 +76,7 @@ class Array(Operators):
         return value.item()
 
     def _apply(self, name: str, *args: Any) -> Array:
-        result: Array = apply(getattr(primitives, name), *args)
+        result: Array = apply(OPERATORS[name], *args)
         return result
 
     def __repr__(self) -> str:
@@ -179,7 +180,7 @@ def apply(function: Callable[..., Any], *args: Any, **options: Hashable) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _executable(program: Program, compiled: bool) -> Executable:
-    return Executable(program, compiled=compiled)
+    return Executable(program, backends.default(compiled))
 
 
 @functools.lru_cache(maxsize=256)
@@ -199,9 +200,11 @@ def _plan(
         for node, (_, tasks) in zip(inputs, leaves, strict=True)
         if tasks
     }
-    plain = vmap.expanded([values[slot] for slot in wanted])
+    plain: Sequence[Node] = [values[slot] for slot in wanted]
     if stacked:
-        plain = factoring.factored(plain, stacked, max(tasks for _, tasks in leaves))
+        plain = factoring.factored(
+            passes.decomposed(plain), stacked, max(tasks for _, tasks in leaves)
+        )
     outputs = vmap.batched(plain, stacked)
     tasks = [
         new.shape[0] if new.ndim > old.ndim else 0 for new, old in zip(outputs, plain, strict=True)

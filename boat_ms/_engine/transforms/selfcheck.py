@@ -13,16 +13,18 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from mindspore import Tensor, ops
 
-from boat_ms._engine.backends.native.executable import Executable
-from boat_ms._engine.frontend import foreign
+from boat_ms._engine.backends import Executable
+from boat_ms._engine.backends.native.backend import Native
+from boat_ms._engine.frontend import eager
 from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.foreign import REMEDIES
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._engine.frontend.sandbox import Sandbox
-from boat_ms._engine.frontend.trace import Formula, Function, Trace
+from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
 from boat_ms._engine.frontend.tracer import Tracer
-from boat_ms._engine.ir import autodiff, vmap
+from boat_ms._engine.ir import autodiff, foreign, passes
 from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder, rebuild, rewrite
-from boat_ms._engine.transforms import eager
+from boat_ms._support import tree
 from boat_ms.errors import BoatError, SelfCheckError
 
 # Rounding can put one point on the other side of a kink. A real fault shows at all of them.
@@ -41,8 +43,7 @@ class FrozenError(SelfCheckError):
 def _runner(
     program: Program, as_eager: bool = False
 ) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
-    plain = Program(program.inputs, vmap.expanded(program.outputs))
-    run = Executable(plain, compiled=False, as_eager=as_eager)
+    run = Executable(program, Native(compiled=False, as_eager=as_eager))
     return lambda args: [tensor.asnumpy() for tensor in run(args)]
 
 
@@ -76,8 +77,8 @@ def _apart(ours: Arrays, theirs: Arrays, tolerance: float) -> bool:
     return bool((_excess(ours, theirs, tolerance) > 1e-5).any())
 
 
-def _tolerance(formula: Formula) -> float:
-    halved = any(node.dtype == np.float16 for node in ordered([formula.output]))
+def _tolerance(graph: Graph) -> float:
+    halved = any(node.dtype == np.float16 for node in passes.every_node(graph.outputs))
     return 3e-2 if halved else 2e-3
 
 
@@ -107,36 +108,35 @@ def _nearby(
 
 def _other_data(trace: Trace, data: Sequence[Tensor], random: np.random.Generator) -> list[Tensor]:
     """What the loss read on the host stays."""
-    pairs = zip(data, trace.formula.others, strict=False)
+    pairs = zip(data, trace.graph.others, strict=False)
     return [t if node in trace.reads else _nearby(t, random, False) for t, node in pairs]
 
 
 @contextlib.contextmanager
-def _elsewhere(f: Function, random: np.random.Generator, reach: float = 0.1) -> Iterator[None]:
+def _elsewhere(f: UserFunction, random: np.random.Generator, reach: float = 0.1) -> Iterator[None]:
     """Move the parameters a little."""
-    both = {id(q): q for q in (*f.x.parameters, *f.y.parameters)}.values()
     with contextlib.ExitStack() as stack:
-        for q in both:  # one at a time, so that only the old values are held
+        for q in f.parameters:  # one at a time, so that only the old values are held
             stack.callback(ops.assign, q, q * 1)
             ops.assign(q, _nearby(q, random, True, reach))
         yield
 
 
-def _arguments(f: Function, trace: Trace, data: Sequence[Tensor]) -> list[Tensor]:
+def _arguments(f: UserFunction, trace: Trace, data: Sequence[Tensor]) -> list[Tensor]:
     noise = Noise(_KEY)
     drawn = [noise.draw(*draw) for draw in trace.draws]
-    return [*f.x.parameters, *f.y.parameters, *data, *trace.captured, *drawn]
+    return [*f.parameters, *data, *trace.captured, *drawn]
 
 
 def same(first: Trace, second: Trace) -> bool:
     """Whether two runs computed the same function."""
-    return first.formula == second.formula and all(
+    return first.graph == second.graph and all(
         a is b or np.array_equal(a.asnumpy(), b.asnumpy(), equal_nan=True)
         for a, b in zip(first.captured, second.captured, strict=True)
     )
 
 
-def frozen_error(f: Function, when: str) -> SelfCheckError:
+def frozen_error(f: UserFunction, when: str) -> SelfCheckError:
     return FrozenError(
         f"{f.name.capitalize()} computed something else {when}, so its compiled form has frozen a "
         "Python value: NumPy or Python randomness, a counter, or a value taken from a Tensor.\n"
@@ -145,8 +145,8 @@ def frozen_error(f: Function, when: str) -> SelfCheckError:
     )
 
 
-def first_order(f: Function, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> None:
-    """Check the value and the gradient, and that the formula holds beyond the traced point."""
+def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> None:
+    """Check the value and the gradient, and that the graph holds beyond the traced point."""
     if trace.moving and not same(trace, f.trace_copy(parts, data)[0]):
         raise frozen_error(f, "on a second run")
     problem, expected = None, None if trace.moving else trace
@@ -166,41 +166,38 @@ def first_order(f: Function, trace: Trace, parts: FlatBatch, data: list[Tensor])
 
 
 def _compare(
-    f: Function, expected: Trace | None, parts: FlatBatch, data: list[Tensor]
+    f: UserFunction, expected: Trace | None, parts: FlatBatch, data: list[Tensor]
 ) -> str | None:
     trace, tracer, result = f.trace_copy(parts, data, _KEY)
     if expected is not None and not same(expected, trace):
         raise frozen_error(f, "on a second run")
-    eager_value, replaced = np.array(result.asnumpy()), tracer.box.replaced
+    eager_value = np.concatenate([x.asnumpy().ravel() for x in tree.leaves(result, Tensor)])
+    replaced = tracer.box.replaced
     tracer.history.clear()  # it holds every intermediate result
     del tracer, result
     gc.collect(1)
-    formula, args = trace.formula, _arguments(f, trace, data)
-    tolerance, wrt = _tolerance(formula), (*formula.x, *formula.y)
-    value, *grads = _run(
-        formula.program([formula.output, *autodiff.gradient(formula.output, wrt)]), args
-    )
+    graph, args = trace.graph, _arguments(f, trace, data)
+    tolerance, wrt = _tolerance(graph), graph.parameters
+    value, *grads = _run(graph.program([graph.output, *autodiff.gradient(graph.output, wrt)]), args)
     if _apart([value], [eager_value], tolerance):
-        culprit = _first_wrong(formula, f.trace_copy(parts, data, _KEY)[1], args, tolerance)
-        return f"the compiled value differs from the eager one{culprit}.\n{foreign.REMEDIES}"
+        culprit = _first_wrong(graph, f.trace_copy(parts, data, _KEY)[1], args, tolerance)
+        return f"the compiled value differs from the eager one{culprit}.\n{REMEDIES}"
     if replaced:
         with contextlib.suppress(RuntimeError), Sandbox(_KEY, f.batch_norm, replace=False).active():
             if _apart([value], [f.run(parts.rebuilt(copied(data))).asnumpy()], tolerance):
                 return "a registered replacement gives another value than its layer. Correct it."
-    for node in ordered([formula.output]):
+    for node in ordered([graph.output]):
         if node.op is foreign.BPROP and not node.params[0].opaque:
-            honest = _without(node.params[0], formula.output)
-            if _apart(
-                grads, _run(formula.program(autodiff.gradient(honest, wrt)), args), tolerance
-            ):
+            honest = _without(node.params[0], graph.output)
+            if _apart(grads, _run(graph.program(autodiff.gradient(honest, wrt)), args), tolerance):
                 return (
                     f"{node.params[0].label} is not the derivative of its construct. Correct it; "
                     "or, for a deliberate surrogate, write it with `ops.stop_gradient`."
                 )
 
     def eager_gradient() -> list[np.ndarray]:
-        _, gx, gy = eager.value_and_gradients(f, parts.rebuilt(copied(data)), _KEY)
-        return [g.asnumpy() for g in (*gx, *gy)]
+        _, grads = eager.value_and_gradients(f, parts.rebuilt(copied(data)), _KEY)
+        return [g.asnumpy() for g in grads]
 
     try:
         theirs = eager_gradient()
@@ -212,10 +209,10 @@ def _compare(
         with _elsewhere(f, np.random.default_rng(0), 1e-5):
             excess -= 4 * _distances(eager_gradient(), theirs)
     if (excess > 0).any():
-        name = (*f.x.parameters, *f.y.parameters)[int(np.nanargmax(excess))].name
+        name = f.parameters[int(np.nanargmax(excess))].name
         return (
             f"the compiled gradient differs from MindSpore's eager one, most for {name!r}. Look "
-            f"for a gradient hook or an in-place operation.\n{foreign.REMEDIES}"
+            f"for a gradient hook or an in-place operation.\n{REMEDIES}"
         )
     return None
 
@@ -229,45 +226,48 @@ def _without(bprop: foreign.Bprop, output: Node) -> Node:
     return rewrite([output], {}, rule)[0]
 
 
-def _first_wrong(formula: Formula, tracer: Tracer, args: list[Tensor], tolerance: float) -> str:
-    live = set(ordered([formula.output]))
+def _first_wrong(graph: Graph, tracer: Tracer, args: list[Tensor], tolerance: float) -> str:
+    live = set(ordered([graph.output]))
     steps = [step for step in tracer.history if step[0] in live]
-    values = _run(formula.program([node for node, _, _ in steps]), args) if steps else []
+    values = _run(graph.program([node for node, _, _ in steps]), args) if steps else []
     for value, (_, tensor, label) in zip(values, steps, strict=True):
         if _apart([value], [tensor.asnumpy()], tolerance):
             return f", first at {label}"
     return ""
 
 
-def second_order(f: Function, trace: Trace, data: Sequence[Tensor]) -> None:
-    """Check ``H d`` and ``J d`` against central differences of the gradient along ``d``."""
-    formula = trace.formula
-    wrt = (*formula.x, *formula.y)
-    direction = [placeholder(("direction", i), node.shape) for i, node in enumerate(formula.y)]
-    products = autodiff.backward(autodiff.gradient(formula.output, formula.y), direction, wrt)
-    smooth = autodiff.varying(ordered([formula.output]), formula.y)
+def second_order(
+    f: UserFunction, trace: Trace, data: Sequence[Tensor], places: Sequence[int]
+) -> None:
+    """Check second derivatives against central differences along the parameters in ``places``."""
+    graph = trace.graph
+    along = [graph.parameters[i] for i in places]
+    wrt = graph.parameters
+    direction = [placeholder(("direction", i), node.shape) for i, node in enumerate(along)]
+    products = autodiff.backward(autodiff.gradient(graph.output, along), direction, wrt)
+    smooth = autodiff.varying(ordered([graph.output]), along)
     if any(node.op is foreign.FOREIGN for node in smooth):
         return  # its kinks cannot be held still; `foreign` checks each such derivative itself
     step = placeholder("step", ())
-    moved = {node: node + step * d for node, d in zip(formula.y, direction, strict=True)}
+    moved = {node: node + step * d for node, d in zip(along, direction, strict=True)}
     # Pinned before it is differentiated, so that a rule that drops a term is not pinned with it.
-    slopes = autodiff.gradient(autodiff.pinned([formula.output], moved)[0], wrt)
-    claim = _runner(formula.program(products, *direction))
-    gradient = _runner(formula.program(slopes, *direction, step))
+    slopes = autodiff.gradient(autodiff.pinned([graph.output], moved)[0], wrt)
+    claim = _runner(graph.program(products, *direction))
+    gradient = _runner(graph.program(slopes, *direction, step))
     for seed in range(_POINTS):
         random = np.random.default_rng(seed)
         args = _arguments(f, trace, _other_data(trace, data, random))
         # Zeros hide a wrong rule, and give the direction no scale.
         for i, q in enumerate(args[: len(wrt)]):
             args[i] = _nearby(q, random, True) if seed or not q.asnumpy().all() else q
-        args += [_direction(q, random) for q in args[len(formula.x) : len(wrt)]]
-        excess = _curvature_excess(claim, gradient, args, 5 * _tolerance(formula))
+        args += [_direction(q, random) for q in (args[i] for i in places)]
+        excess = _curvature_excess(claim, gradient, args, 5 * _tolerance(graph))
         if not (excess > 0).any():
             return
-    name = (*f.x.parameters, *f.y.parameters)[int(np.nanargmax(excess))].name
+    name = f.parameters[int(np.nanargmax(excess))].name
     raise SelfCheckError(
         f"The second derivatives of {f.name} disagree with finite differences of its gradient, "
-        f"most for {name!r}.\n{foreign.REMEDIES}\n{_OFF}"
+        f"most for {name!r}.\n{REMEDIES}\n{_OFF}"
     )
 
 

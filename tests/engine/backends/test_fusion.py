@@ -6,10 +6,11 @@ from mindspore import Tensor
 from support.graphs import assert_close, derivatives, run, seeds
 from support.random_graphs import BINARY, LARGE, SMALL, SMOOTH, Expression
 
+from boat_ms._engine import backends
+from boat_ms._engine.backends import Executable
 from boat_ms._engine.backends.native import fusion
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir import vmap
 from boat_ms._engine.ir.graph import INDEX, Program, placeholder
 from boat_ms.errors import BoatValueError
 
@@ -17,7 +18,7 @@ needs_compiler = pytest.mark.skipif(not fusion.available(), reason="there is no 
 
 
 def is_fused(executable):
-    return any("fused" in line for line in executable.lines)
+    return any("fused" in line for line in executable._run.__closure__[0].cell_contents.lines)
 
 
 def compare(inputs, values, outputs, story=""):
@@ -62,7 +63,7 @@ def test_every_form_of_product(sizes):
 def test_a_strided_view_is_read_in_its_own_order():
     x = placeholder("x", (3, 2))
     view = Tensor(np.arange(6, dtype="f").reshape(2, 3)).T
-    (doubled,) = Executable(Program((x,), (x * 2,)), compiled=True)([view])
+    (doubled,) = Executable(Program((x,), (x * 2,)), backends.default(True))([view])
     assert doubled.asnumpy().tolist() == [[0, 6], [2, 8], [4, 10]]
 
 
@@ -80,7 +81,9 @@ def test_a_nan_is_never_lost_and_long_sums_stay_exact():
 def test_a_graph_runs_again_after_a_bad_index(fuse, monkeypatch):
     monkeypatch.setenv("BOAT_MS_FUSE", fuse)
     x, index = placeholder("x", (3,)), placeholder("index", (2,), INDEX)
-    executable = Executable(Program((x, index), (p.take(x, index, 0), x * 2)), compiled=True)
+    executable = Executable(
+        Program((x, index), (p.take(x, index, 0), x * 2)), backends.default(True)
+    )
     values = Tensor([1.0, 2.0, 3.0])
     with pytest.raises(BoatValueError, match="out of range"):
         executable([values, Tensor(np.int32([0, 3]))])
@@ -96,15 +99,15 @@ def test_it_falls_back_to_stock_kernels(setting, monkeypatch):
     if setting:
         monkeypatch.setenv(*setting)
     x = placeholder("x", (2, 3))
-    program = Program((x,), vmap.expanded([p.softmax(x, 1)]))
-    executable = Executable(program, compiled=True)
+    program = Program((x,), passes.decomposed([p.softmax(x, 1)]))
+    executable = Executable(program, backends.default(True))
     assert is_fused(executable) == (setting is None)
     assert_close(executable([Tensor(np.zeros((2, 3), "f"))])[0].asnumpy(), np.full((2, 3), 1 / 3))
 
 
 def test_half_precision_keeps_stock_kernels():
     x = placeholder("x", (4,))
-    executable = Executable(Program((x,), (p.cast(x, "float16") * 2,)), compiled=True)
+    executable = Executable(Program((x,), (p.cast(x, "float16") * 2,)), backends.default(True))
     assert not is_fused(executable)
     assert executable([Tensor([1.0, 2, 3, 4])])[0].asnumpy().tolist() == [2, 4, 6, 8]
 
@@ -114,6 +117,8 @@ def test_a_value_returned_many_times_has_memory_of_its_own_each_time(fuse, monke
     monkeypatch.setenv("BOAT_MS_FUSE", fuse)
     x, given = placeholder("x", (3,)), Tensor([1.0, 2.0, 3.0])
     outputs = (*[x * p.total(x)] * 4, *[x] * 3)
-    results = [t.asnumpy() for t in Executable(Program((x,), outputs), compiled=True)([given])]
+    results = [
+        t.asnumpy() for t in Executable(Program((x,), outputs), backends.default(True))([given])
+    ]
     assert [r.tolist() for r in results] == [[6, 12, 18]] * 4 + [[1, 2, 3]] * 3
     assert len({array.ctypes.data for array in (*results, given.asnumpy())}) == 8

@@ -13,7 +13,7 @@ from support.checked_problem import DATA, W0, assert_right, build, quadratic, sc
 from support.problems import Holder
 
 import boat_ms as boat
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.backends import Executable
 
 SCALE = 1.0
 

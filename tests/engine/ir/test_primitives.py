@@ -6,8 +6,9 @@ from mindspore import Tensor
 from support.graphs import assert_close, derivatives, execute, run, seeds
 from support.random_graphs import BINARY, EMPTY, LARGE, SMALL, SMOOTH, Expression
 
-from boat_ms._engine.backends.native.executable import Executable
-from boat_ms._engine.ir import autodiff, vmap
+from boat_ms._engine import backends
+from boat_ms._engine.backends import Executable
+from boat_ms._engine.ir import autodiff, passes, vmap
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Program, placeholder
 from boat_ms.errors import BoatValueError
@@ -43,7 +44,7 @@ def check_against_numpy(e, compiled=False):
 
 def check_tasks_against_a_loop(e, compiled=False):
     inputs, values, outputs = derivatives(e)
-    plain = vmap.expanded(outputs)
+    plain = passes.decomposed(outputs)
     varied = e.some(inputs) or inputs[:1]
     stacked = {n: placeholder(("tasks", n.params), (TASKS, *n.shape), n.dtype) for n in varied}
     tasks = []
@@ -111,7 +112,7 @@ def test_sums_over_every_choice_of_axes(shape):
 def test_results_own_their_memory(compiled):
     x, given = placeholder("x", (4,)), Tensor(np.arange(4, dtype="f"))
     outputs = (x, p.reshape(x, (2, 2)), x + 1, x + 1, p.full((4,), 7))
-    executable = Executable(Program((x,), outputs), compiled=compiled)
+    executable = Executable(Program((x,), outputs), backends.default(compiled))
     results = executable([given])
     expected = [result.asnumpy().copy() for result in results]
     for spoiled, result in enumerate(results):

@@ -7,7 +7,7 @@ import pytest
 from mindspore import Tensor
 from support.engine import parameter
 
-from boat_ms._engine.backends.native.executable import Executable
+from boat_ms._engine.backends import Executable
 from boat_ms._engine.ir import vmap
 from boat_ms._engine.transforms import lazy, xp
 from boat_ms._engine.transforms.space import Space

@@ -19,6 +19,7 @@ from boat_ms._engine.backends.native.views import (
     reshaped,
     runs_of,
 )
+from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir.graph import BOOL, CONSTANT, FLOAT, Node, Op, Shape
 from boat_ms._engine.ir.primitives import contraction, elementwise, indexing, reduction, structure
 from boat_ms._mindspore import dtypes
@@ -81,7 +82,7 @@ def _held_as(buffer: Buffer, shape: Shape) -> Shape | None:
 
 
 # These kernels take operands of one shape only, or are many times slower when they broadcast.
-_SAME_SHAPE = {"Select", "ReluGrad", "Maximum", "Minimum"}
+_SAME_SHAPE = {"Select", "ReluGrad", "Maximum", "Minimum", "BitwiseXor", "BitwiseAnd", "RightShift"}
 
 
 @kernel(*elementwise.KERNELS)
@@ -268,6 +269,12 @@ def _scatter(w: Writer, node: Node, x: View, index: View) -> View:
     args = [w.grouped(x, indexed, rest), w.grouped(index, range(len(index.shape))), size]
     result = w.call(w.primitive("UnsortedSegmentSum"), args, (size, x.extent(rest)), node.dtype)
     return dense(result, node.shape, [axis, *(a for a in range(node.ndim) if a != axis)])
+
+
+@kernel(foreign.FOREIGN)
+def _foreign(w: Writer, node: Node, *args: View) -> View:
+    function = w.refer(node.params[0], lambda: node.params[0].runnable)
+    return dense(w.call(function, [w.plain(a) for a in args], node.shape, node.dtype), node.shape)
 
 
 def result(w: Writer, view: View) -> str:

@@ -10,6 +10,7 @@ from boat_ms._engine.frontend.substitutes import (  # noqa: F401  (each register
     layers,
     losses,
     randomness,
+    recurrent,
     sparse,
     subscripts,
 )

@@ -33,27 +33,6 @@ def _l2_normalize(box: Sandbox, original: Original, op: Any, x: Tensor) -> Tenso
     return x * ops.rsqrt(ops.maximum(energy, op.epsilon))
 
 
-@substitutes(layers.LSTM_LAYER, method="construct")
-def _lstm(box: Sandbox, original: Original, cell: Any, x: Tensor, state: Any, *args: Any) -> Any:
-    lengths, *weights = args
-    w_in, w_state, b_in, b_state = (w if w is None else w.astype(x.dtype) for w in weights)
-    # The inputs of all steps go through one product.
-    inputs = ops.dense(x, w_in, None if b_in is None else b_in + b_state)
-    (h, c), outputs = state, []
-    for step, drive in enumerate(ops.unstack(inputs)):
-        write, keep, new, show = ops.split(drive + ops.dense(h, w_state), c.shape[-1], 1)
-        c_next = ops.sigmoid(keep) * c + ops.sigmoid(write) * ops.tanh(new)
-        output = ops.sigmoid(show) * ops.tanh(c_next)
-        if lengths is None:
-            h, c = output, c_next
-        else:
-            running = (lengths > step).reshape(-1, 1)
-            h, c = ops.where(running, output, h), ops.where(running, c_next, c)
-            output = h * running.astype(h.dtype)
-        outputs.append(output)
-    return ops.stack(outputs), (h, c)
-
-
 def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Tensor, ...]:
     mean = x.mean(axes, True)
     scale = ops.rsqrt(ops.square(x - mean).mean(axes, True) + epsilon)

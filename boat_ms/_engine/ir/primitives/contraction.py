@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -73,4 +74,10 @@ def _contract_batch(node: Node, a: Node, b: Node) -> Node:
     return contract(a, b, left, right, ("task", *out))
 
 
-CONTRACT = Op("contract", contract, _contract_vjp, _contract_batch, mixed=True)
+def _contract_work(node: Node) -> int:
+    left, _, out = node.params
+    summed = (n for label, n in zip(left, node.args[0].shape, strict=True) if label not in out)
+    return node.size * math.prod(summed)
+
+
+CONTRACT = Op("contract", contract, _contract_vjp, _contract_batch, mixed=True, work=_contract_work)

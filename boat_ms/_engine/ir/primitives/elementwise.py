@@ -1,6 +1,6 @@
 """Operations that work entry by entry.
 
-A node's arguments all have its shape. Broadcasts are explicit, and cost nothing in ``codegen``.
+A node's arguments all have its shape. Broadcasts are explicit, and cost nothing in a backend.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from boat_ms._engine.ir.graph import BOOL, FLOAT, Node, Op, make
-from boat_ms._engine.ir.primitives.structure import broadcast, full, scalar_of
+from boat_ms._engine.ir.operators import OPERATORS
+from boat_ms._engine.ir.primitives.structure import BROADCAST, broadcast, full, scalar_of
 
 Operand = Node | float
 Vjp = Callable[[Node, Node, int], Node]
@@ -51,6 +52,10 @@ def _node(op: Op, fold: Callable[..., Any], args: Sequence[Node], dtype: Any = N
     if all(scalar is not None for scalar in scalars):
         with np.errstate(all="ignore"):
             return full(args[0].shape, fold(*map(np.asarray, scalars)), dtype)
+    if all(arg.op is BROADCAST for arg in args):  # compute once what the result repeats
+        shape = np.broadcast_shapes(*(arg.args[0].shape for arg in args))
+        small = [broadcast(arg.args[0], shape) for arg in args]
+        return broadcast(make(op, small, (), shape, dtype), args[0].shape)
     return make(op, args, (), args[0].shape, dtype)
 
 
@@ -227,7 +232,9 @@ WHERE = _op(
     switches=(0,),
 )
 GATE = _op("ReluGrad", gate, lambda node, g, i: gate(g, node.args[1]), switches=(1,))
-STOP = Op("stop_gradient", stop_gradient, expand=lambda x: x)
+STOP = Op(
+    "stop_gradient", stop_gradient, batch=lambda node, x: stop_gradient(x), decompose=lambda x: x
+)
 
 exp = _define("Exp", np.exp, lambda node, g, i: g * node)
 expm1 = _define("Expm1", np.expm1, lambda node, g, i: g * (node + 1))
@@ -262,3 +269,18 @@ equal = _define("Equal", np.equal, dtype=BOOL)
 logical_and = _define("LogicalAnd", np.logical_and, dtype=BOOL)
 logical_or = _define("LogicalOr", np.logical_or, dtype=BOOL)
 logical_not = _define("LogicalNot", np.logical_not, dtype=BOOL)
+bit_xor = _define("BitwiseXor", np.bitwise_xor)
+#: An arithmetic shift of a signed integer.
+shift_right = _define("RightShift", np.right_shift)
+_integer_and = _define("BitwiseAnd", np.bitwise_and)
+
+
+def bit_and(a: Operand, b: Operand) -> Node:
+    a, b = align(a, b)
+    return (_integer_and if a.dtype.kind in "iu" else logical_and)(a, b)
+
+
+OPERATORS.update(add=add, sub=sub, mul=mul, div=div, power=power, neg=neg)
+OPERATORS.update(greater=greater, greater_equal=greater_equal)
+OPERATORS.update(bit_and=bit_and, bit_xor=bit_xor, shift_right=shift_right)
+OPERATORS.update(logical_or=logical_or, logical_not=logical_not)

@@ -94,5 +94,17 @@ CUMSUM = Op(
     vjp=lambda node, g, i: cumsum(g, node.params[0], not node.params[1]),
     batch=lambda node, x: cumsum(x, node.params[0] + 1, node.params[1]),
 )
-SOFTMAX = Op("softmax", softmax, _softmax_vjp, expand=_expand_softmax)
-LOG_SOFTMAX = Op("log_softmax", log_softmax, _log_softmax_vjp, expand=_expand_log_softmax)
+SOFTMAX = Op(
+    "softmax",
+    softmax,
+    _softmax_vjp,
+    batch=lambda node, x: softmax(x, node.params[0] + 1),
+    decompose=_expand_softmax,
+)
+LOG_SOFTMAX = Op(
+    "log_softmax",
+    log_softmax,
+    _log_softmax_vjp,
+    batch=lambda node, x: log_softmax(x, node.params[0] + 1),
+    decompose=_expand_log_softmax,
+)

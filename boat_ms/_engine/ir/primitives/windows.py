@@ -99,11 +99,15 @@ CONV = Op(
     "conv",
     _conv,
     _conv_vjp,
-    expand=lambda x, taps, t: contract(take_padded(x, t.value, 2), taps, "gnpkc", "gokc", "gnpo"),
+    work=lambda node: node.size * math.prod(node.args[1].shape[2:]),
+    decompose=lambda x, taps, t: contract(
+        take_padded(x, t.value, 2), taps, "gnpkc", "gokc", "gnpo"
+    ),
 )
 CONV_TAPS = Op(
     "conv_taps",
     _conv_taps,
     _conv_taps_vjp,
-    expand=lambda x, g, t: contract(g, take_padded(x, t.value, 2), "gnpo", "gnpkc", "gokc"),
+    work=lambda node: node.size * math.prod(node.args[1].shape[1:3]),
+    decompose=lambda x, g, t: contract(g, take_padded(x, t.value, 2), "gnpo", "gnpkc", "gokc"),
 )

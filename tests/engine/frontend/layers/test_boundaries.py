@@ -36,7 +36,7 @@ INDEXED = {
 @pytest.mark.parametrize("size", [3, 70])
 def test_index_out_of_range_in_a_later_batch(name, size):
     traced = Traced(INDEXED[name], np.ones((size, size)), np.arange(size, dtype=np.int32))
-    program, args = traced.formula.program(traced.slopes), traced.arguments()
+    program, args = traced.graph.program(traced.slopes), traced.arguments()
     for bad in [size, -size - 1] + [-1] * (name.endswith(("entropy", "loss", "softmax"))):
         args[1][0] = bad
         with pytest.raises(BoatValueError, match="out of range"):
@@ -48,7 +48,7 @@ def test_label_out_of_range_in_a_compiled_graph():
     for bad in 3, -1:
         args = [np.ones((2, 3), np.float32), np.array([0, bad], np.int32)]
         with pytest.raises(BoatValueError, match="out of range"):
-            execute(traced.formula.program(traced.slopes), args, compiled=True)
+            execute(traced.graph.program(traced.slopes), args, compiled=True)
 
 
 def test_label_out_of_range_in_the_first_batch():

@@ -333,6 +333,6 @@ def test_compiled_kernels_agree_with_those_run_one_by_one(dice):
     )
     directions = traced.directions()
     outputs = [p.concat([p.reshape(h, (-1,)) for h in traced.hessian_product(directions)])]
-    program = traced.formula.program(outputs, *(node for node, _ in directions))
+    program = traced.graph.program(outputs, *(node for node, _ in directions))
     args = [*traced.arguments(), *(value for _, value in directions)]
     close(execute(program, args, compiled=True), execute(program, args), "the compiled product")

@@ -11,7 +11,7 @@ import pytest
 from mindspore import Tensor, mint, nn, ops
 from support.layers import KEY, Traced, check, close
 
-from boat_ms._engine.transforms import eager
+from boat_ms._engine.frontend import eager
 
 
 def arrays(random):
@@ -191,10 +191,10 @@ def test_activation_has_right_derivatives_far_out(expression):
     layer, x, *others = case(expression)
     far = Traced(layer, np.resize([100.0, -100, 0], x.shape), *others)
     directions = far.directions()
-    value, *slopes = far.run([far.formula.output, *far.slopes])
+    value, *slopes = far.run([far.graph.output, *far.slopes])
     slope = sum((g * d).sum() for g, (_, d) in zip(slopes, directions, strict=True))
     assert np.isfinite(value)
-    far.assert_derivative([far.formula.output], [slope], directions, "the gradient")
+    far.assert_derivative([far.graph.output], [slope], directions, "the gradient")
     product = far.run(far.hessian_product(directions), *directions)
     far.assert_derivative(far.slopes, product, directions, "the Hessian product")
 
@@ -304,4 +304,4 @@ def test_a_write_to_a_constant_freezes_no_value():
         buffer[1] = x
         return buffer
 
-    assert Traced(layer, np.ones(3)).formula == Traced(layer, np.arange(3.0)).formula
+    assert Traced(layer, np.ones(3)).graph == Traced(layer, np.arange(3.0)).graph

@@ -17,7 +17,8 @@ from boat_ms._mindspore import compiler
 from boat_ms.errors import BoatRuntimeError
 
 # No contraction and no fast-math: every operation rounds as written, and NaN stays NaN.
-_FLAGS = "-O2 -shared -fPIC -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off"
+_FLAGS = "-fwrapv -O2 -shared -fPIC -fopenmp-simd -fno-math-errno -fno-trapping-math"
+_FLAGS += " -ffp-contract=off"
 #: Tried in order. The first needs glibc's vector mathematics.
 _TUNINGS = ("-march=native -DVECTOR_MATH -lmvec", "-march=native", "")
 

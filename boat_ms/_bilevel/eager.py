@@ -10,77 +10,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
+from boat_ms._bilevel.layout import Layout
 from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.eager import value_and_gradients
 from boat_ms._engine.frontend.sandbox import Sandbox
-from boat_ms._engine.frontend.trace import Function
+from boat_ms._engine.frontend.trace import UserFunction
+from boat_ms._engine.ir import random
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.objective import Objective, Statistics
 from boat_ms._engine.transforms.space import Space
 from boat_ms.errors import BoatWarning, SelfCheckError
+from boat_ms.methods._objective import Objective, Statistics
 
 # The cube root of float32's precision balances rounding against truncation.
 _STEP = 5e-3
 _AUDIT_FIRST, _AUDIT_EVERY, _MOST_DOUBT = 3, 50, 0.1
-
-
-@contextlib.contextmanager
-def _eager_mode() -> Iterator[None]:
-    """In graph mode MindSpore would compile the gradient, out of the sandbox's reach."""
-    graph = ms.get_context("mode") == ms.GRAPH_MODE
-    try:
-        if graph:
-            ms.set_context(mode=ms.PYNATIVE_MODE)
-        yield
-    finally:
-        if graph:
-            ms.set_context(mode=ms.GRAPH_MODE)
-
-
-def value_and_gradients(
-    function: Function,
-    batch: Any,
-    key: Sequence[int],
-    weights: Tensor | None = None,
-    box: Sandbox | None = None,
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """The function and its gradients in x and y, by MindSpore, at the parameters' values."""
-    x, y = function.x, function.y
-    own = [q for q in x.parameters if y.position(q) is None]
-    free = [q for q in (*own, *y.parameters) if q.requires_grad]
-
-    values: list[Tensor] = []
-    errors: list[BaseException] = []
-
-    def run() -> Tensor:
-        try:
-            values.append(function.run(batch).astype(ms.float32).reshape(-1))
-        except BaseException as error:  # passing through `grad`, it would leave the tape open
-            errors.append(error)
-            return Tensor(0.0)
-        return (values[0] if weights is None else values[0] * weights).sum()
-
-    with (box or Sandbox(key, function.batch_norm)).active(), _eager_mode():
-        grads = ms.grad(run, None, free)() if free else ()
-        if not free:
-            run()
-    if errors:
-        raise errors.pop()
-    found = dict(zip(map(id, free), grads, strict=True))
-
-    def listed(space: Space, shared: Space | None) -> list[Tensor]:
-        mine = [
-            id(q) in found and (shared is None or shared.position(q) is None)
-            for q in space.parameters
-        ]
-        pairs = zip(space.parameters, mine, strict=True)
-        return [found[id(q)] if use else ops.zeros_like(q) for q, use in pairs]
-
-    return ops.stop_gradient(values[0]), listed(x, y), listed(y, None)
 
 
 @dataclass
@@ -124,14 +71,16 @@ class Eager(Objective):
 
     def __init__(
         self,
-        function: Function,
+        function: UserFunction,
+        layout: Layout,
         parts: FlatBatch,
-        data: Sequence[Tensor],
-        key: tuple[int, ...],
+        key: np.ndarray,
         audit: Audit,
+        index: int = 0,
     ) -> None:
-        self._function, self._parts, self._data = function, parts, data
-        self._key, self._audit = key, audit
+        self._function, self._parts, self._data = function, parts, parts.tensors()
+        self._layout, self._stream, self._audit = layout, key, audit
+        self._key = random.fold(key, index).tolist()
         self._moves_statistics = False
         self._last: tuple[tuple[Any, ...], dict[str, np.ndarray]] | None = None
 
@@ -153,14 +102,15 @@ class Eager(Objective):
 
     def _first(self, point: list[np.ndarray], weights: Tensor | None) -> dict[str, np.ndarray]:
         f, audit = self._function, self._audit
-        with _holding(f.x, point[0]), _holding(f.y, point[1]):
+        with _holding(self._layout.x, point[0]), _holding(self._layout.y, point[1]):
             box = Sandbox(self._key, f.batch_norm)
-            result, gx, gy = value_and_gradients(f, self._batch(), self._key, weights, box)
+            result, found = value_and_gradients(f, self._batch(), self._key, weights, box)
             value, self._moves_statistics = _host([result]), bool(box.statistics)
             if audit.on and not audit.repeatable:
                 self._require_repeatable(value)
-            grads = {"grad_x": _host(gx), "grad_y": _host(gy)}
-        return {"value": value.reshape(()) if f.scalar else value, **grads}
+            zeros = [Tensor(np.zeros(shape, "f")) for shape in self._layout.x.shapes]
+            gx, gy = map(_host, self._layout.split(found, zeros))
+        return {"value": value.reshape(result.shape), "grad_x": gx, "grad_y": gy}
 
     def _require_repeatable(self, value: np.ndarray) -> None:
         f = self._function
@@ -205,8 +155,9 @@ class Eager(Objective):
             )
 
     def redrawn(self, index: int) -> Objective:
-        key = (*self._key[:-1], index + 1)
-        return Eager(self._function, self._parts, self._data, key, self._audit)
+        return Eager(
+            self._function, self._layout, self._parts, self._stream, self._audit, index + 1
+        )
 
     def statistics(self, x: Array, y: Array, so_far: Statistics) -> Statistics:
         f = self._function
@@ -215,6 +166,6 @@ class Eager(Objective):
         box = Sandbox(self._key, f.batch_norm)
         box.statistics = {key: (q, value.tensor()) for key, (q, value) in so_far.items()}
         point = x.numpy(), y.numpy()
-        with _holding(f.x, point[0]), _holding(f.y, point[1]), box.active():
+        with _holding(self._layout.x, point[0]), _holding(self._layout.y, point[1]), box.active():
             f.run(self._batch())
         return {key: (q, xp.array(value)) for key, (q, value) in box.statistics.items()}

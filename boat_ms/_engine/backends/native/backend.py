@@ -1,35 +1,43 @@
-"""A graph as a function of Tensors, compiled or run kernel by kernel."""
+"""The backend that runs MindSpore's own kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._engine.backends.base import Backend, Runnable, Value, as_tensor
 from boat_ms._engine.backends.native import accuracy, fusion, kernels
+from boat_ms._engine.backends.native.loops import with_host_loops
 from boat_ms._engine.backends.native.views import Buffer, Names, View, Writer, dense
 from boat_ms._engine.ir.graph import INPUT, Node, Program, ordered
 from boat_ms._mindspore import compiler
-from boat_ms.errors import BoatValueError
-
-#: A Tensor, or on the CPU a contiguous NumPy array that has not had to become one yet.
-Value = Any
 
 
-def as_tensor(value: Value) -> Tensor:
-    return Tensor.from_numpy(value) if type(value) is np.ndarray else value
-
-
-class Executable:
-    """Runs an expanded program. Results never share memory with the arguments.
+@dataclass(frozen=True)
+class Native(Backend):
+    """MindSpore's own kernels, as one of its graphs or, unless ``compiled``, one by one.
 
     ``as_eager`` keeps the stock kernels' own errors, for a comparison with eager MindSpore.
     """
 
-    #: How many graphs this process has compiled.
-    compilations = 0
+    compiled: bool = True
+    as_eager: bool = False
+
+    def supports(self, node: Node) -> bool:
+        return False
+
+    def compile(self, program: Program) -> Runnable:
+        return with_host_loops(
+            program, lambda part: _Function(part, compiled=self.compiled, as_eager=self.as_eager)
+        )
+
+
+class _Function:
+    """A program without loops, as generated source."""
 
     def __init__(self, program: Program, *, compiled: bool, as_eager: bool = False) -> None:
         order = ordered(program.outputs)
@@ -59,7 +67,6 @@ class Executable:
             lines = fusion.fuse(writer, self._names, results)
             if not isinstance(lines, list):
                 self._direct, lines = lines, ["# fused into one C function"]
-                Executable.compilations += 1
         elif self._compiled:
             lines = [str(instruction) for instruction in writer.instructions]
         else:
@@ -68,22 +75,15 @@ class Executable:
         self._outputs = [(node.size, (node.shape, node.dtype)) for node in program.outputs]
         self._objects = writer.objects
 
-    def __call__(self, args: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(map(as_tensor, self.run(args)))
-
-    def run(self, args: Sequence[Value]) -> Sequence[Value]:
-        """As a call, but results stay NumPy arrays where they were computed as such."""
+    def __call__(self, args: Sequence[Value]) -> Sequence[Value]:
         used = [args[i] for i in self._used]
         try:
             results: Sequence[Value] = (self._direct or self._through_mindspore)(*used)
         except (RuntimeError, ValueError, IndexError) as error:
             self._run = None  # a graph that has failed cannot run again
-            if not _out_of_range(error):
-                raise
-            raise BoatValueError(
-                "An index or a class label is out of range. Check the batch's labels against the "
-                "size of the model's output, and its indices against what they select from."
-            ) from None
+            if _out_of_range(error):
+                raise IndexError from None
+            raise
         if len(results) == len(self._outputs):
             return results
         filled = iter(results)
@@ -102,7 +102,6 @@ class Executable:
         function = compiler.define(self._names, self.lines, self._objects)
         if not self._compiled:
             return function
-        Executable.compilations += 1
         return compiler.Graph(function, args)
 
 

@@ -55,10 +55,6 @@ class Objective(abc.ABC):
         """BatchNorm's running statistics after one more real step from this point."""
         return so_far
 
-    def _keeping(self, x: Array, y: Array, most: int) -> Objective:
-        """The same loss, holding up to ``most`` numbers that speed up oracles at this point."""
-        return self
-
     def __add__(self, other: Objective) -> Objective:
         return Blend([(None, self), (None, other)])
 

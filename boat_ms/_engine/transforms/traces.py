@@ -1,11 +1,11 @@
-"""Decides how a user's loss runs on each batch, and when it must be traced again."""
+"""Keeps the traces of a function, and decides when it must be traced again."""
 
 from __future__ import annotations
 
 import hashlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,14 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.frontend import sandbox
-from boat_ms._engine.frontend.batch import FlatBatch, Stack, differing_field
+from boat_ms._engine.frontend.batch import FlatBatch, differing_field
 from boat_ms._engine.frontend.guards import Guard, Slot
-from boat_ms._engine.frontend.trace import Formula, Function, Trace
-from boat_ms._engine.ir import autodiff
-from boat_ms._engine.ir.graph import ordered
-from boat_ms._engine.transforms import lazy, selfcheck, surroundings
-from boat_ms._engine.transforms.compiled import Compiled, Retraced
-from boat_ms._engine.transforms.eager import Audit, Eager
-from boat_ms._engine.transforms.objective import Objective
+from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
+from boat_ms._engine.transforms import selfcheck
 from boat_ms.errors import PerformanceWarning
 
-_MOST_TRACES, _MOST_FORMULAS, _MOST_PLACES = 32, 64, 1000
-_FORMULAS_BEFORE_WARNING = 6
+_MOST_TRACES, _MOST_GRAPHS, _MOST_PLACES = 32, 64, 1000
+_GRAPHS_BEFORE_WARNING = 6
 _RETRACES_BEFORE_WARNING = 20
 _READS_BEFORE_GIVING_UP = 3
 _CHECK_EVERY = 200
@@ -40,31 +35,29 @@ class _Entry:
     watch: Guard
     #: A digest of the values that the loss read on the host, for which alone the trace holds.
     digest: bytes
-    captured: list[lazy.Array]
-    #: Their shapes and types, which `set_data` and `set_dtype` can change in place.
+    #: The captured Tensors' shapes and types, which `set_data` and `set_dtype` can change in place.
     kinds: list[tuple[Any, Any]]
     #: Whether the loss must be traced at every point.
     unsettled: bool
-    #: How many new formulas in a row a value read on the host has caused.
+    #: How many new graphs in a row a value read on the host has caused.
     rereads: int
     #: How many traces in a row were out of date almost at once.
     retraces: int
     uses: int = 0
 
 
-class Loss:
-    """A user's function, ready to be bound to batches."""
+class TraceCache:
+    """The checked traces of a function, one for each signature of its batch."""
 
-    def __init__(self, function: Function, *, mode: str, check: bool) -> None:
-        self.function, self._mode, self._check = function, mode, check
+    def __init__(self, function: UserFunction, *, check: bool) -> None:
+        self.function, self._check = function, check
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        #: The formulas seen, and whether the second derivatives of each have been checked.
-        self._formulas: dict[Formula, bool] = {}
+        #: The graphs seen, and whether the second derivatives of each have been checked.
+        self._graphs: dict[Graph, bool] = {}
         #: Watched places that were tried, and those that the loss itself writes to. Holding a slot
         #: keeps its container alive, so that no other can take its place.
         self._probed: set[Hashable] = set()
         self._written: dict[Hashable, Slot] = {}
-        self._audit = Audit(check)
         self._signature: tuple[Hashable, ...] = ()
         self._warned: set[str] = set()
 
@@ -72,63 +65,32 @@ class Loss:
         """Trace again at the next use."""
         self._entries.clear()
 
-    def stackable(self, parts: FlatBatch) -> bool:
-        """Whether tasks with this signature can share one graph along a task axis."""
-        if self._mode == "eager":
-            return False
-        entry = self._entry(parts, None)
-        given = entry.trace.formula.others[: len(parts.data)]
-        return not entry.unsettled and not any(node in entry.trace.reads for node in given)
+    def lookup(self, parts: FlatBatch) -> Trace | None:
+        """The trace that holds for this batch now. None if it must be traced at every point."""
+        entry = self._entry(parts)
+        return None if entry.unsettled else entry.trace
 
-    def bind(self, batch: FlatBatch | Stack, key: tuple[int, ...]) -> Objective:
-        """The objective on this batch. ``key`` seeds its random draws."""
-        key = (*key, 0)
-        if isinstance(batch, Stack):
-            parts, tasks, tensors = batch.first, batch.count, None
-            data = [lazy.per_task(tensor) for tensor in batch.tensors]
-        else:
-            parts, tasks, tensors = batch, 0, batch.tensors()
-            if self._mode == "eager":
-                return Eager(self.function, parts, tensors, key, self._audit)
-            data = [lazy.array(tensor) for tensor in tensors]
-        entry = self._entry(parts, tensors)
-        if entry.unsettled:
-            lazy.interpret()
-            return Retraced(self.function, parts, parts.tensors(), key)
+    def use(self, parts: FlatBatch) -> Trace | None:
+        """As `lookup`, for a batch that the graph is about to run on. Some uses are checked."""
+        if (entry := self._entry(parts)).unsettled:
+            return None
         self._recheck(entry, parts)
+        return entry.trace
 
-        def check_curvature() -> None:
-            if self._check and not self._formulas.get(entry.trace.formula):
-                selfcheck.second_order(self.function, entry.trace, parts.tensors())
-                self._formulas[entry.trace.formula] = True
+    def check_curvature(self, trace: Trace, parts: FlatBatch, places: Sequence[int]) -> None:
+        """Check, once for each graph, the second derivatives along the parameters in ``places``."""
+        if self._check and not self._graphs.get(trace.graph):
+            selfcheck.second_order(self.function, trace, parts.tensors(), places)
+            self._graphs[trace.graph] = True
 
-        return Compiled(entry.trace, data, entry.captured, key, tasks, check_curvature)
+    def guard(self, parts: FlatBatch) -> Callable[[], bool]:
+        """A function that tells whether a Python value that the trace froze has changed since."""
+        entry = self._entry(parts)
+        return lambda: not entry.unsettled and bool(entry.watch.changed())
 
-    def outdated(self, parts: FlatBatch) -> surroundings.Guard:
-        """Notices a change from now on that binding the loss again would follow."""
-        entry = self._compiled(parts)
-        return lambda: entry is not None and bool(entry.watch.changed())
-
-    def spoiled(self, parts: FlatBatch, x: lazy.Array, y: lazy.Array) -> surroundings.Guard:
-        """Notices a change from now on that alters the objectives which are bound already."""
-        if (entry := self._compiled(parts)) is None:
-            return surroundings.results_of(self.bind(parts, (0,)), x, y)
-        return surroundings.tensors_of(entry.trace, parts.data)
-
-    def _compiled(self, parts: FlatBatch) -> _Entry | None:
-        entry = None if self._mode == "eager" else self._entry(parts, None)
-        return None if entry is None or entry.unsettled else entry
-
-    def reads_outer(self, parts: FlatBatch) -> bool:
-        """Whether the loss may have a derivative in some outer parameter."""
-        if self._mode == "eager" or (entry := self._entry(parts, None)).trace.reads:
-            return True
-        formula = entry.trace.formula
-        return formula.output in autodiff.varying(ordered([formula.output]), formula.x)
-
-    def _entry(self, parts: FlatBatch, tensors: list[Tensor] | None) -> _Entry:
+    def _entry(self, parts: FlatBatch) -> _Entry:
         f = self.function
-        trainable = tuple([q.requires_grad for q in (*f.x.parameters, *f.y.parameters)])
+        trainable = tuple([q.requires_grad for q in f.parameters])
         key = (parts.signature, trainable, sandbox.replacements())
         old, changed = self._entries.get(key), []
         if old is None:
@@ -139,7 +101,7 @@ class Loss:
             cause = changed[0].name
         elif _kinds(old.trace) != old.kinds:
             cause = "the shape or type of a Tensor that it reads"
-        elif old.trace.reads and _digest(old.trace, tensors or parts.tensors()) != old.digest:
+        elif old.trace.reads and _digest(old.trace, parts.tensors()) != old.digest:
             cause = _HOST
         else:
             self._entries.move_to_end(key)
@@ -157,7 +119,7 @@ class Loss:
     def _trace(self, parts: FlatBatch, cause: str, old: _Entry | None, probe: bool) -> _Entry:
         f, data = self.function, parts.tensors()
         trace = f.trace_copy(parts, data)[0]
-        if self._check and trace.formula not in self._formulas:
+        if self._check and trace.graph not in self._graphs:
             try:
                 watch = self._checked(trace, parts, data)
             except selfcheck.FrozenError:
@@ -168,17 +130,15 @@ class Loss:
             watch = self._watch(trace, parts)
             if probe and selfcheck.same(trace, f.trace_copy(parts, data)[0]):
                 self._disregard(watch)
-        new = trace.formula not in self._formulas
-        self._formulas.setdefault(trace.formula, False)
-        if len(self._formulas) > _MOST_FORMULAS:
-            del self._formulas[next(iter(self._formulas))]
+        new = trace.graph not in self._graphs
+        self._graphs.setdefault(trace.graph, False)
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
         rereads, retraces = (old.rereads, old.retraces) if old and old.uses < _SETTLED else (0, 0)
         rereads += new and cause == _HOST
         unsettled = bool(trace.moving) or rereads >= _READS_BEFORE_GIVING_UP
-        captured, digest = [lazy.array(t) for t in trace.captured], _digest(trace, data)
-        entry = _Entry(
-            trace, watch, digest, captured, _kinds(trace), unsettled, rereads, retraces + 1
-        )
+        digest = _digest(trace, data)
+        entry = _Entry(trace, watch, digest, _kinds(trace), unsettled, rereads, retraces + 1)
         self._advise(entry, cause)
         return entry
 
@@ -190,12 +150,12 @@ class Loss:
 
     def _watch(self, trace: Trace, parts: FlatBatch) -> Guard:
         f = self.function
-        watch = Guard([f.call, f.hyper, f.model, *parts.objects()], trace.cells)
+        watch = Guard([f.call, *parts.objects()], trace.cells)
         watch.ignore(self._written)
         return watch
 
     def _disregard(self, watch: Guard) -> None:
-        """After a run that gave the same formula: what it changed, the loss does not depend on."""
+        """After a run that gave the same graph: what it changed, the loss does not depend on."""
         if len(self._written) + len(self._probed) > _MOST_PLACES:
             self._written, self._probed = {}, set()
         self._written |= {slot.place: slot for slot in watch.changed()}
@@ -223,10 +183,10 @@ class Loss:
                 "eager MindSpore, no gradient flows through a value that was read. For speed, use "
                 "`ops.where` or multiply by the mask.",
             )
-        elif len(self._formulas) >= _FORMULAS_BEFORE_WARNING:
+        elif len(self._graphs) >= _GRAPHS_BEFORE_WARNING:
             self._warn(
                 "recompile",
-                f"{name} has been compiled {len(self._formulas)} times, now because {cause} "
+                f"{name} has been compiled {len(self._graphs)} times, now because {cause} "
                 f"changed. {remedy}",
             )
         elif entry.retraces >= _RETRACES_BEFORE_WARNING:
@@ -246,8 +206,8 @@ def _kinds(trace: Trace) -> list[tuple[Any, Any]]:
 
 def _digest(trace: Trace, data: Sequence[Tensor]) -> bytes:
     digest = hashlib.blake2b()
-    formula: Formula = trace.formula
-    for node, tensor in zip(formula.others, [*data, *trace.captured], strict=False):
+    graph: Graph = trace.graph
+    for node, tensor in zip(graph.others, [*data, *trace.captured], strict=False):
         if node in trace.reads:
             digest.update(np.ascontiguousarray(tensor.asnumpy()).tobytes())
     return digest.digest()
