@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import mindspore as ms
 
@@ -6,3 +7,11 @@ import mindspore as ms
 # milliseconds. A run without workers, and every test in a process of its own, keeps the default.
 if "PYTEST_XDIST_WORKER" in os.environ:
     ms.runtime.launch_blocking()
+
+
+def pytest_configure(config):
+    """Give the run an empty disk cache, which its workers and subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="boat_ms_cache_")
+        config.add_cleanup(folder.cleanup)
+        os.environ["BOAT_MS_CACHE"] = folder.name
