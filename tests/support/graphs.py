@@ -12,7 +12,9 @@ from boat_ms._engine.ir.graph import Program, placeholder
 
 
 def execute(inputs, outputs, values, compiled=False):
-    results = Executable(Program(tuple(inputs), tuple(outputs)), backends.default(compiled))(
+    """``compiled`` chooses among the default backends, or is a backend."""
+    backend = compiled if isinstance(compiled, backends.Backend) else backends.default(compiled)
+    results = Executable(Program(tuple(inputs), tuple(outputs)), backend)(
         [Tensor.from_numpy(np.array(value, order="C")) for value in values]
     )
     assert [tuple(result.shape) for result in results] == [node.shape for node in outputs]

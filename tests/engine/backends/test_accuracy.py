@@ -8,6 +8,7 @@ from support.graphs import run
 from support.problems import Holder, flat
 
 import boat_ms as boat
+from boat_ms._engine.backends.native.backend import Native
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import placeholder
 
@@ -35,7 +36,9 @@ def evaluate(functions, values, compiled):
     return zip(results, exact, strict=True)
 
 
-@pytest.mark.parametrize(("compiled", "fuse"), [(False, "0"), (True, "0"), (True, "1")])
+@pytest.mark.parametrize(
+    ("compiled", "fuse"), [(False, "0"), (Native(False), "0"), (True, "0"), (True, "1")]
+)
 def test_relative_error_from_tiny_arguments_to_large(compiled, fuse, monkeypatch):
     monkeypatch.setenv("BOAT_MS_FUSE", fuse)
     sizes = np.geomspace(1e-12, 20, 4000, dtype="f")
@@ -44,7 +47,7 @@ def test_relative_error_from_tiny_arguments_to_large(compiled, fuse, monkeypatch
         np.testing.assert_allclose(ours[defined], exact[defined], rtol=2e-5)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, Native(False), True])
 def test_limits_and_poles(compiled, monkeypatch):
     monkeypatch.setenv("BOAT_MS_FUSE", "0")
     values = np.array([-np.inf, -1e30, -200, -2, -1, 0, 1e30, np.inf, np.nan], "f")

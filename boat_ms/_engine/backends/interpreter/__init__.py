@@ -1,0 +1,1 @@
+"""The backend that interprets a graph with NumPy."""

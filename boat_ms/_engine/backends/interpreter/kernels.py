@@ -1,0 +1,101 @@
+"""NumPy's form of each primitive. No kernel changes its arguments unless it is told to."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor
+
+from boat_ms._engine.backends.interpreter import products
+from boat_ms._engine.backends.interpreter.elementwise import IN_PLACE
+from boat_ms._engine.ir.foreign import FOREIGN
+from boat_ms._engine.ir.graph import CONSTANT, ITEM, Node, Op
+from boat_ms._engine.ir.primitives import contraction, elementwise, indexing, reduction, structure
+
+Function = Callable[..., Any]
+
+
+def _constant(node: Node, dtype: np.dtype) -> Function:
+    return lambda: np.asarray(node.params[0].value, dtype)
+
+
+def _narrow(node: Node, dtype: np.dtype) -> Function:
+    axis, start, stop = node.params
+    return operator.itemgetter((*[slice(None)] * axis, slice(start, stop)))
+
+
+def _cumsum(node: Node, dtype: np.dtype) -> Function:
+    axis, reverse = node.params
+    along = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1))
+    return lambda x: x[along].cumsum(axis, products.wide(dtype))[along].astype(dtype)
+
+
+def _check(index: Any, size: int) -> None:
+    if index.min() < 0 or index.max() >= size:
+        raise IndexError
+
+
+def _take(node: Node, dtype: np.dtype) -> Function:
+    (axis,) = node.params
+
+    def run(x: np.ndarray, index: np.ndarray) -> Any:
+        _check(index, x.shape[axis])
+        return x.take(index, axis, mode="clip")  # the mode that needs no buffer
+
+    return run
+
+
+def _scatter(node: Node, dtype: np.dtype) -> Function:
+    axis, size = node.params
+    before, after = math.prod(node.shape[:axis]), math.prod(node.shape[axis + 1 :])
+
+    def run(x: np.ndarray, index: np.ndarray) -> np.ndarray:
+        _check(index, size)
+        rows = np.arange(0, before * size, size)[:, None] + index.ravel()
+        sums = np.zeros(node.size, products.wide(dtype))
+        np.add.at(sums, (rows[..., None] * after + np.arange(after)).ravel(), x.ravel())
+        return sums.reshape(node.shape).astype(dtype, copy=False)
+
+    return run
+
+
+def _foreign(node: Node, dtype: np.dtype) -> Function:
+    def run(*args: Any) -> np.ndarray:
+        pairs = zip(args, node.args, strict=True)
+        tensors = [Tensor(np.array(x, arg.dtype, order="C")) for x, arg in pairs]
+        return np.array(node.params[0].runnable(*tensors).asnumpy(), dtype).reshape(node.shape)
+
+    return run
+
+
+#: For each operation, from a node and the type of its value to the function that computes it.
+KERNELS: dict[Op, Callable[[Node, np.dtype], Function]] = {
+    **dict.fromkeys(elementwise.KERNELS, lambda node, dtype: IN_PLACE[node.op.name]),
+    elementwise.CAST: lambda node, dtype: lambda x: x.astype(dtype),
+    CONSTANT: _constant,
+    ITEM: lambda node, dtype: operator.itemgetter(node.params[0]),
+    FOREIGN: _foreign,
+    structure.RESHAPE: lambda node, dtype: operator.methodcaller("reshape", node.shape),
+    structure.TRANSPOSE: lambda node, dtype: operator.methodcaller("transpose", node.params[0]),
+    structure.BROADCAST: lambda node, dtype: lambda x: np.broadcast_to(x, node.shape),
+    structure.NARROW: _narrow,
+    structure.CONCAT: lambda node, dtype: lambda *parts: np.concatenate(parts, node.params[0]),
+    structure.SUM: products.total,
+    contraction.CONTRACT: products.contract,
+    indexing.TAKE: _take,
+    indexing.SCATTER: _scatter,
+    reduction.MAX: lambda node, dtype: lambda x: x.max(node.params[0], keepdims=True),
+    reduction.ARGMAX: lambda node, dtype: (
+        lambda x: x.argmax(node.params[0], keepdims=True).astype(dtype)
+    ),
+    reduction.ARGSORT: lambda node, dtype: (
+        lambda x: x.argsort(node.params[0], kind="stable").astype(dtype)
+    ),
+    reduction.CUMSUM: _cumsum,
+}
+#: The operations whose result may lie in the memory of their first argument.
+VIEWS = {ITEM, structure.RESHAPE, structure.TRANSPOSE, structure.BROADCAST, structure.NARROW}

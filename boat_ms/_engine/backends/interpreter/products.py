@@ -1,0 +1,108 @@
+"""Contractions and sums as BLAS products, on the operands as they lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from boat_ms._engine.ir.graph import Node
+
+#: NumPy adds up fewer entries than this faster than BLAS starts.
+_SUMMED_BY_BLAS = 4096
+
+
+def wide(dtype: np.dtype) -> np.dtype:
+    """The type to add up in: half precision is too short for that."""
+    return np.dtype(np.float32) if dtype.kind not in "biu" and dtype.itemsize < 4 else dtype
+
+
+def memory_order(x: np.ndarray) -> list[int]:
+    return sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _matrices(
+    x: np.ndarray, batch: list[int], rows: list[int], columns: list[int]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Lays arrays like ``x`` out as a stack of matrices, with a copy only where BLAS needs one."""
+    if flipped := bool(rows) and x.strides[rows[-1]] == x.itemsize:
+        rows, columns = columns, rows
+    order = [*batch, *rows, *columns]
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in (rows, columns)]
+    shape = (*(x.shape[axis] for axis in batch), *sizes)
+
+    def arrange(x: np.ndarray) -> np.ndarray:
+        x = x.transpose(order).reshape(shape)
+        if x.strides[-1] != x.itemsize or x.strides[-2] < sizes[1] * x.itemsize:
+            x = x.copy()
+        return x.swapaxes(-1, -2) if flipped else x
+
+    return arrange
+
+
+def _product(node: Node, a: np.ndarray, b: np.ndarray) -> Callable[..., np.ndarray]:
+    left, right, out = node.params
+    in_a, in_b = [left[i] for i in memory_order(a)], [right[i] for i in memory_order(b)]
+    larger = in_a if a.size >= b.size else in_b
+    batch = [k for k in larger if k in left and k in right and k in out]
+    summed = [k for k in larger if k not in out]
+    rows, columns = [k for k in in_a if k not in right], [k for k in in_b if k not in left]
+    first = _matrices(a, *([left.index(k) for k in group] for group in (batch, rows, summed)))
+    second = _matrices(b, *([right.index(k) for k in group] for group in (batch, summed, columns)))
+    # Where the product can come out in the result's own order, let it.
+    swap = bool(rows) and out[-1] == rows[-1]
+    axes = [out.index(k) for k in batch + (columns + rows if swap else rows + columns)]
+    shape, back = [node.shape[axis] for axis in axes], _inverse(axes)
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = first(a), second(b)
+        product = b.swapaxes(-1, -2) @ a.swapaxes(-1, -2) if swap else a @ b
+        return product.reshape(shape).transpose(back)
+
+    return run
+
+
+def contract(node: Node, dtype: np.dtype) -> Callable[..., Any]:
+    plans: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
+    inner = wide(dtype)
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = a.astype(inner, copy=False), b.astype(inner, copy=False)
+        if (layout := (a.strides, b.strides)) not in plans:
+            plans[layout] = _product(node, a, b)
+        return plans[layout](a, b).astype(dtype, copy=False)
+
+    return run
+
+
+def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
+    (axes,), inner = node.params, wide(dtype)
+    if dtype.char not in "fd" or node.args[0].size < _SUMMED_BY_BLAS:
+        return lambda x: np.add.reduce(x, axes, inner, None, True).astype(dtype, copy=False)
+
+    def run(x: np.ndarray) -> np.ndarray:
+        order = memory_order(x)
+        x = np.ascontiguousarray(x.transpose(order))
+        sizes, n = list(x.shape), 1
+        for i in reversed(range(len(order))):
+            if order[i] in axes:
+                n, sizes[i] = n * sizes[i], 1
+            if n > 1 and (i == 0 or order[i - 1] not in axes):
+                x, n = _middle_sum(x.reshape(-1, n, math.prod(sizes[i:]))), 1
+        return x.reshape(sizes).transpose(_inverse(order))
+
+    return run
+
+
+def _middle_sum(x: np.ndarray) -> np.ndarray:
+    before, n, after = x.shape
+    if after == 1 and n > 1024:
+        return x.sum(1)  # pairwise, so that rounding does not build up
+    ones = np.ones(n, x.dtype)
+    return x.reshape(before, n) @ ones if after == 1 else ones @ x
