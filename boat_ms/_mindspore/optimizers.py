@@ -9,7 +9,7 @@ from typing import Any
 from mindspore import Parameter, Tensor, log, nn, ops
 from mindspore.graph import api
 
-__all__ = ["quiet", "registered_parameters", "sub_cells", "uncompiled"]
+__all__ = ["has_forward_hooks", "quiet", "registered_parameters", "sub_cells", "uncompiled"]
 
 # They call deprecated operators. The second line comes with each further parameter group, and
 # is a false alarm: an optimizer's tuple of gradients is not compiled in as a constant.
@@ -25,6 +25,11 @@ def registered_parameters(cell: nn.Cell) -> dict[str, Parameter]:
 def sub_cells(cell: nn.Cell) -> dict[str, nn.Cell]:
     """Return a Cell's children by attribute name."""
     return {name: child for name, child in cell._cells.items() if child is not None}
+
+
+def has_forward_hooks(cell: nn.Cell) -> bool:
+    """Whether calling a Cell runs a hook of the user's."""
+    return bool(cell._forward_pre_hook or cell._forward_hook)
 
 
 @contextmanager

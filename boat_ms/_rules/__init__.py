@@ -3,5 +3,6 @@
 from boat_ms._rules.base import Rule
 from boat_ms._rules.differentiable import DifferentiableOptimizer
 from boat_ms._rules.native import NativeOptimizer
+from boat_ms._rules.pure import PureUpdate
 
-__all__ = ["DifferentiableOptimizer", "NativeOptimizer", "Rule"]
+__all__ = ["DifferentiableOptimizer", "NativeOptimizer", "PureUpdate", "Rule"]

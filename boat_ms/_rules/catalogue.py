@@ -1,4 +1,4 @@
-"""Which formula, options and state vectors stand for each optimizer that has a mirror."""
+"""The rule, options and state vectors of each stock optimizer that has a rule."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,31 +10,31 @@ import numpy as np
 from mindspore import Parameter, Tensor, get_context, nn
 from mindspore.experimental import optim
 
-from boat_ms._mindspore.optimizers import quiet
-from boat_ms._rules.base import Options
-from boat_ms._rules.formulas import SGD, Adagrad, Adam, Formula, RMSProp
+from boat_ms._mindspore.optimizers import has_forward_hooks, quiet
+from boat_ms._rules.base import Options, Rule
+from boat_ms._rules.formulas import SGD, Adagrad, Adam, RMSProp
 from boat_ms._rules.schedules import single
 from boat_ms.errors import BoatTypeError, BoatWarning
 
-__all__ = ["Entry", "entry_for", "eps_after_root"]
+__all__ = ["Entry", "entry_for", "eps_after_root", "is_patched", "warn_of_ignored_option"]
 
 Groups = Sequence[Options]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """How to mirror one class of optimizer.
+    """How to read one class of optimizer as a rule.
 
     Attributes:
         options: Reads one group's options, other than its settings, from the optimizer and (in
             ``experimental.optim``) the group's dict.
-        formula: Picks the formula for all groups' options and settings.
+        rule: Picks the rule for all groups' options and settings.
         slots: The optimizer's attribute for each state vector.
         counter: Its attribute that counts steps, if any.
     """
 
     options: Callable[[Any, Any], dict[str, float]]
-    formula: Callable[[Groups], Formula]
+    rule: Callable[[Groups], Rule]
     slots: Mapping[str, str]
     counter: str | None = "global_step"
 
@@ -47,20 +47,20 @@ def _any(groups: Groups, key: str) -> bool:
     return any(group[key] for group in groups)
 
 
-def _sgd(groups: Groups) -> Formula:
+def _sgd(groups: Groups) -> Rule:
     momentum, nesterov = _any(groups, "momentum"), _any(groups, "nesterov")
     mixed = momentum and any(not g["momentum"] or bool(g["nesterov"]) != nesterov for g in groups)
     dampened = momentum and _any(groups, "dampening")
     return SGD(momentum=momentum, nesterov=nesterov, dampened=dampened, mixed=mixed)
 
 
-def _rmsprop(groups: Groups) -> Formula:
+def _rmsprop(groups: Groups) -> Rule:
     momentum = _any(groups, "momentum")
     mixed = momentum and not all(group["momentum"] for group in groups)
     return RMSProp(momentum=momentum, mixed=mixed, centered=_any(groups, "centered"))
 
 
-def _adamw(groups: Groups) -> Formula:
+def _adamw(groups: Groups) -> Rule:
     if len({bool(group["amsgrad"]) for group in groups}) > 1:
         raise _refusal("AdamW with amsgrad in only some of its groups")
     return Adam(amsgrad=_any(groups, "amsgrad"), corrected_eps=True, decoupled=True)
@@ -187,7 +187,7 @@ def _refusal(what: str) -> BoatTypeError:
 
 
 def entry_for(optimizer: Any) -> Entry:
-    """Return the entry of an optimizer, or refuse one whose steps a mirror would not match."""
+    """Return the entry of an optimizer, or refuse one whose steps its rule would not match."""
     cls = type(optimizer)
     base = next((base for base in cls.__mro__ if base in _ENTRIES), None)
     if base is None:
@@ -199,6 +199,17 @@ def entry_for(optimizer: Any) -> Entry:
         raise _refusal(f"{cls.__name__} with grad_centralization")
     if vars(optimizer).get("use_offload"):
         raise _refusal(f"{cls.__name__} with use_offload")
+    return _ENTRIES[base]
+
+
+def is_patched(optimizer: Any) -> bool:
+    """Whether this object, as opposed to its class, has a step method or a hook of its own."""
+    return not vars(optimizer).keys().isdisjoint(_STEP_METHODS) or has_forward_hooks(optimizer)
+
+
+def warn_of_ignored_option(optimizer: Any) -> None:
+    """Warn if an inner optimizer has an option that MindSpore accepts to no effect."""
+    cls = type(optimizer)
     if ignored := _ignored_option(optimizer):
         warnings.warn(
             f"MindSpore's {cls.__name__} ignores {ignored[0]}, and so does the inner level, which "
@@ -206,7 +217,6 @@ def entry_for(optimizer: Any) -> Entry:
             BoatWarning,
             stacklevel=4,
         )
-    return _ENTRIES[base]
 
 
 def _ignored_option(optimizer: Any) -> tuple[str, str] | None:

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, nn
 
-from boat_ms._rules.catalogue import entry_for, eps_after_root
+from boat_ms._rules.base import Rule
+from boat_ms._rules.bound import TERMS, BoundRule, read_options
+from boat_ms._rules.catalogue import entry_for, eps_after_root, warn_of_ignored_option
 from boat_ms._rules.families import family_of
-from boat_ms._rules.formulas import SGD, Formula
-from boat_ms._rules.schedules import Schedule
 from boat_ms._rules.settings import Settings
 from boat_ms.errors import CheckpointError
 
 __all__ = ["DifferentiableOptimizer"]
-
-# The switches that follow from values which can change during a run.
-_TERMS = ("scaled", "decay", "momentum", "dampened", "mixed", "annealed")
 
 
 class DifferentiableOptimizer:
@@ -36,11 +33,12 @@ class DifferentiableOptimizer:
         start: The steps that the optimizer had taken, or 0 if it does not count them.
 
     Raises:
-        BoatTypeError: The optimizer, or one of its options, has no mirror.
+        BoatTypeError: The optimizer, or one of its options, has no rule.
     """
 
     def __init__(self, optimizer: Any) -> None:
         self._entry = entry_for(optimizer)
+        warn_of_ignored_option(optimizer)
         self._optimizer = optimizer
         family = family_of(optimizer)
         self._settings = Settings(family)
@@ -50,22 +48,18 @@ class DifferentiableOptimizer:
         self.start: int = int(getattr(optimizer, counter).item()) if counter else 0
         self._step = self.start
         self._classic = isinstance(optimizer, nn.Optimizer)
-        # Without groups, `nn` exempts parameters with "beta" or "gamma" in their name from decay.
-        self._masked = self._classic and not optimizer.is_group and not all(optimizer.decay_flags)
-        # Beside a scheduled group, `nn` passes a constant rate through `lr + 1 - 1` in float32.
-        self._coarse = self._classic and optimizer.is_group_lr and optimizer.dynamic_lr
-        self._options = self._read_options()
+        self._options = read_options(self._entry, optimizer, len(self.groups))
         self._rebuild(None)
 
     @property
-    def rule(self) -> Formula:
+    def rule(self) -> Rule:
         """The rule for the present settings."""
-        return self._rule
+        return self._bound.rule
 
     @property
     def slots(self) -> tuple[str, ...]:
         """The names of the rule's state vectors."""
-        return self._rule.slots
+        return self.rule.slots
 
     def initial(self, slot: str) -> list[np.ndarray]:
         """Return a copy of the stock optimizer's present value of a slot, per parameter."""
@@ -83,29 +77,40 @@ class DifferentiableOptimizer:
 
         Each value is a float, or with several groups a tuple of one float per group.
         """
-        groups = self._groups
-        if self._schedules:
-            groups = [dict(group) for group in groups]
-            for index, name, schedule in self._schedules:
-                groups[index][name] = schedule(step)
+        self.require_rates(step + 1)
         self._step = step
-        factors = [self._rule.factors(group, step) for group in groups]
+        factors = self._bound.factors(step)
         if len(factors) == 1:
             return dict(factors[0])
         return {key: tuple(h[key] for h in factors) for key in factors[0]}
 
+    def table(self, start: int, count: int) -> dict[str, np.ndarray]:
+        """Return the rule's ``h``, ``"lr"`` first, for ``count`` steps after ``start`` others.
+
+        The arrays are float32, of shape (count, groups) for the keys in ``varying`` and (groups,)
+        for the rest. They are cached, so do not write to them. A list of rates that runs out
+        repeats its last entry; ``require_rates`` checks for that.
+        """
+        return self._bound.table(start, count)
+
+    def require_rates(self, steps: int) -> None:
+        """Raise if a list of rates is too short for this many steps in all."""
+        self._settings.require_rates(steps)
+
     def varying(self) -> frozenset[str]:
-        """Return the keys of ``settings`` whose value depends on the step."""
-        return self._varying
+        """Return the keys of ``table`` whose value depends on the step."""
+        return self._bound.varying
 
     def refresh(self) -> None:
         """Take up what the user has changed on the stock optimizer."""
         changed = self._settings.refresh()
         # An `nn` optimizer compiles its other options in, so they cannot change.
-        options = self._options if self._classic else self._read_options()
+        options = self._options
+        if not self._classic:
+            options = read_options(self._entry, self._optimizer, len(options))
         if changed or options != self._options:
             self._options = options
-            self._rebuild(self._rule)
+            self._rebuild(self.rule)
 
     def set(self, name: str, value: float, group: int | None = None) -> None:
         """Set ``"lr"``, ``"momentum"`` (Adam's beta1) or ``"weight_decay"``, ending its schedule.
@@ -117,7 +122,7 @@ class DifferentiableOptimizer:
         """
         self.refresh()
         self._settings.put(name, self._settings.proposed(name, value, group))
-        self._rebuild(self._rule)
+        self._rebuild(self.rule)
 
     def get(self, name: str, group: int = 0, *, step: int | None = None) -> float:
         """Return a setting.
@@ -134,8 +139,8 @@ class DifferentiableOptimizer:
         """Return the settings and the rule's switches as plain values."""
         self.refresh()
         return {
-            "rule": type(self._rule).__name__,
-            "switches": asdict(self._rule),
+            "rule": type(self.rule).__name__,
+            "switches": asdict(self.rule),
             "settings": self._settings.state_dict(),
         }
 
@@ -143,14 +148,14 @@ class DifferentiableOptimizer:
         """Raise :class:`CheckpointError` if ``load_state_dict`` would; change nothing."""
         if not isinstance(state, Mapping) or not isinstance(state.get("switches"), Mapping):
             raise CheckpointError("The checkpoint does not hold an inner optimizer's settings.")
-        saved, own, name = state["switches"], asdict(self._rule), type(self._rule).__name__
+        saved, own, name = state["switches"], asdict(self.rule), type(self.rule).__name__
         if state.get("rule") != name or saved.keys() != own.keys():
             raise CheckpointError(
                 f"The checkpoint's inner optimizer is of the kind {state.get('rule')!r}, and this "
                 f"one of the kind {name!r}. Build the optimizer as in the saved run."
             )
         for key, value in saved.items():
-            if not isinstance(value, bool) or (key not in _TERMS and value != own[key]):
+            if not isinstance(value, bool) or (key not in TERMS and value != own[key]):
                 raise CheckpointError(
                     f"The checkpoint's inner optimizer has {key}={value!r}, and this one has "
                     f"{key}={own[key]}. Build the optimizer as in the saved run."
@@ -162,41 +167,9 @@ class DifferentiableOptimizer:
         self.check_state_dict(state)
         for name, values in self._settings.parse(state["settings"]).items():
             self._settings.put(name, values)
-        self._rebuild(replace(self._rule, **state["switches"]))
+        self._rebuild(replace(self.rule, **state["switches"]))
 
-    def _read_options(self) -> list[dict[str, float]]:
-        optimizer, read = self._optimizer, self._entry.options
-        if self._classic:
-            return [read(optimizer, None) | {"scale": 1 / optimizer.loss_scale}] * len(self.groups)
-        return [
-            read(optimizer, group) | {"scale": -1.0 if group["maximize"] else 1.0}
-            for group in optimizer.param_groups
-        ]
-
-    def _rebuild(self, previous: Formula | None) -> None:
-        groups = [dict(options) for options in self._options]
-        schedules: list[tuple[int, str, Schedule]] = []
-        for name, values in self._settings.values.items():
-            for index, value in enumerate(values):
-                if isinstance(value, Schedule):
-                    schedules.append((index, name, value))
-                elif name == "lr" and self._coarse and value == self._settings.stock[name][index]:
-                    groups[index][name] = float(np.float32(value) + np.float32(1)) - 1
-                else:
-                    groups[index][name] = value
-        rule = replace(
-            self._entry.formula(groups),
-            scaled=any(group["scale"] != 1 for group in groups),
-            decay=any(value != 0 for value in self._settings.values["weight_decay"]),
-            masked=self._masked,
+    def _rebuild(self, previous: Rule | None) -> None:
+        self._bound = BoundRule(
+            self._entry, self._optimizer, self._settings, self._options, previous
         )
-        self._rule: Formula = rule if previous is None else _keep_terms(rule, previous)
-        self._groups, self._schedules = groups, schedules
-        self._varying = self._rule.varying | {name for _, name, _ in schedules}
-
-
-def _keep_terms(rule: Formula, previous: Formula) -> Formula:
-    kept: dict[str, Any] = {term: True for term in _TERMS if getattr(previous, term, False)}
-    if isinstance(rule, SGD) and kept.get("momentum") and not rule.momentum:
-        kept["mixed"] = True
-    return replace(rule, **kept)

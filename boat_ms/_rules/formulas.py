@@ -4,74 +4,13 @@ Each operator in an ``update`` is a kernel on every inner step. So a term exists
 switch, and whatever is the same for a whole group is worked out on the host in ``factors``.
 """
 
-import math
-from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from boat_ms._engine.transforms import xp
-from boat_ms._rules.base import Array, Options, Rule
+from boat_ms._rules.base import Array, Factors, Options, Rule, Steps, Vectors
 
-__all__ = ["SGD", "Adagrad", "Adam", "Formula", "RMSProp"]
-
-Vectors = dict[str, Array]
-Factors = Mapping[str, Array]
-
-
-@dataclass(frozen=True)
-class Formula(Rule):
-    """The frame of every stock rule: y ← y - lr · direction(scale · g + weight_decay · y).
-
-    Attributes:
-        scaled: The gradient has a factor, from a loss scale or from maximising.
-        decay: Weight decay is on.
-        masked: Some parameters of a group are exempt from decay. Factors are per group, so the
-            mask travels as a state vector that never changes.
-    """
-
-    scaled: bool = False
-    decay: bool = False
-    masked: bool = False
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        """The names of the state vectors, in order."""
-        return self._slots() + ("decay_mask",) * (self.decay and self.masked)
-
-    @property
-    def varying(self) -> frozenset[str]:
-        """The factors that change with the step although the options stay the same."""
-        return frozenset()
-
-    def factors(self, options: Options, step: int) -> dict[str, float]:
-        """Return one group's ``h`` for the step after ``step`` finished ones."""
-        h = {"lr": options["lr"], **self._factors(options, step)}
-        if self.scaled:
-            h["scale"] = options["scale"]
-        if self.decay:
-            h["weight_decay"] = options["weight_decay"]
-        return h
-
-    def update(
-        self, y: Array, g: Array, state: tuple[Array, ...], h: Factors
-    ) -> tuple[Array, tuple[Array, ...]]:
-        s = dict(zip(self.slots, state, strict=True))
-        if self.scaled:
-            g = h["scale"] * g
-        decay = None
-        if self.decay:
-            decay = h["weight_decay"] * (s["decay_mask"] * y if self.masked else y)
-        return y - self._change(g, decay, s, h), tuple(s.values())
-
-    @abstractmethod
-    def _slots(self) -> tuple[str, ...]: ...
-
-    @abstractmethod
-    def _factors(self, o: Options, step: int) -> dict[str, float]: ...
-
-    @abstractmethod
-    def _change(self, g: Array, decay: Array | None, s: Vectors, h: Factors) -> Array:
-        """Return what to subtract from y, and put the next state in ``s``."""
+__all__ = ["SGD", "Adagrad", "Adam", "RMSProp"]
 
 
 def _plus(value: Array, term: Array | None) -> Array:
@@ -79,7 +18,7 @@ def _plus(value: Array, term: Array | None) -> Array:
 
 
 @dataclass(frozen=True)
-class SGD(Formula):
+class SGD(Rule):
     """Gradient descent with a heavy ball, b ← momentum · b + (1 - dampening) · g.
 
     Attributes:
@@ -98,7 +37,7 @@ class SGD(Formula):
     def _slots(self) -> tuple[str, ...]:
         return ("buffer",) + ("fresh",) * self.dampened if self.momentum else ()
 
-    def _factors(self, o: Options, step: int) -> dict[str, float]:
+    def _factors(self, o: Options, step: Steps) -> dict[str, Any]:
         if not self.momentum:
             return {}
         momentum, dampening = o["momentum"], o.get("dampening", 0.0)
@@ -151,7 +90,7 @@ class RMSProp(SGD):
         extra = ("mean",) if self.centered else ("eps_under", "eps_after") * self.classic
         return ("square",) + extra + super()._slots()
 
-    def _factors(self, o: Options, step: int) -> dict[str, float]:
+    def _factors(self, o: Options, step: Steps) -> dict[str, Any]:
         h = {"alpha": o["alpha"], "square_gain": 1 - o["alpha"]}
         if self.centered or not self.classic:
             h["eps"] = o["eps"]
@@ -176,7 +115,7 @@ class RMSProp(SGD):
 
 
 @dataclass(frozen=True)
-class Adam(Formula):
+class Adam(Rule):
     """Steps along m / (√v + eps), with running means m of g and v of g².
 
     Attributes:
@@ -200,13 +139,15 @@ class Adam(Formula):
     def _slots(self) -> tuple[str, ...]:
         return ("mean", "square") + ("largest",) * self.amsgrad
 
-    def _factors(self, o: Options, step: int) -> dict[str, float]:
+    def _factors(self, o: Options, step: Steps) -> dict[str, Any]:
         beta1, beta2 = o["momentum"], o["beta2"]
-        root = math.sqrt(1 - beta2 ** (step + 1))
+        # `nn.Adam` keeps running products, which differ from the powers once a beta has changed.
+        power1 = o.get("beta1_power", beta1 ** (step + 1))
+        root = (1 - o.get("beta2_power", beta2 ** (step + 1))) ** 0.5
         h = {"beta1": beta1, "mean_gain": 1 - beta1, "beta2": beta2, "square_gain": 1 - beta2}
         h["eps"] = o["eps"] * root if self.corrected_eps else o["eps"]
         if self.corrected:
-            h["correction"] = root / (1 - beta1 ** (step + 1))
+            h["correction"] = root / (1 - power1)
         return h
 
     def _change(self, g: Array, decay: Array | None, s: Vectors, h: Factors) -> Array:
@@ -226,7 +167,7 @@ class Adam(Formula):
 
 
 @dataclass(frozen=True)
-class Adagrad(Formula):
+class Adagrad(Rule):
     """Steps along g / √v, where v sums g².
 
     Attributes:
@@ -246,7 +187,7 @@ class Adagrad(Formula):
     def _slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _factors(self, o: Options, step: int) -> dict[str, float]:
+    def _factors(self, o: Options, step: Steps) -> dict[str, Any]:
         h = {"eps": o["eps"]}
         if self.annealed:
             h["annealing"] = 1 / (1 + step * o["lr_decay"])

@@ -1,7 +1,7 @@
 """Driving any MindSpore optimizer as it is, with changeable settings and exact resume."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import mindspore as ms
@@ -10,9 +10,10 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.experimental import optim
 
 from boat_ms._mindspore.optimizers import quiet, sub_cells, uncompiled
+from boat_ms._rules.catalogue import entry_for, is_patched
 from boat_ms._rules.families import Classic, Value, family_of
 from boat_ms._rules.overrides import step_with
-from boat_ms._rules.schedules import Listed
+from boat_ms._rules.pure import PureUpdate, PureUpdates
 from boat_ms._rules.settings import Settings
 from boat_ms._rules.source import is_stock, own_words
 from boat_ms._rules.state import own_parameters, pack_attributes, unpack_attributes
@@ -65,6 +66,22 @@ class NativeOptimizer:
         self._dtypes = [p.dtype for p in self.parameters]
         self._clashing: list[Parameter] | None = None
         self._uncompiled = False
+        self._counter = optimizer.global_step if isinstance(self._family, Classic) else None
+        self._pure: PureUpdates | None = None
+        if set(self._dtypes) == {ms.float32} and not vars(optimizer).get("use_parallel"):
+            with suppress(BoatTypeError):  # It has no rule.
+                self._pure = PureUpdates(entry_for(optimizer), self._family, self._settings)
+
+    def pure_update(self) -> PureUpdate | None:
+        """Return the next step as a pure rule, or None if only ``apply`` can take it."""
+        if self._pure is None or is_patched(self._optimizer):
+            return None
+        self._settings.refresh()
+        self._settings.require_rates(self._step() + 1)
+        try:
+            return self._pure.next()
+        except BoatTypeError:  # Its options were changed to ones that have no rule.
+            return None
 
     def apply(self, grads: Sequence[Tensor]) -> None:
         """Take one step, given one gradient per parameter."""
@@ -73,9 +90,7 @@ class NativeOptimizer:
         overriding = settings.values != settings.stock
         if overriding:
             settings.refresh()
-        for rate in settings.values["lr"]:
-            if isinstance(rate, Listed):
-                rate(self._step())  # Raises if the list has run out.
+        settings.require_rates(self._step() + 1)
         with quiet(), self._distinct_names():
             if overriding or self._uncompiled:
                 with uncompiled(self._optimizer):
@@ -175,7 +190,7 @@ class NativeOptimizer:
         return f"{self._title} ({', '.join([family, *self._family.switches()])})"
 
     def _step(self) -> int:
-        return self._optimizer.global_step.item() if isinstance(self._family, Classic) else 0
+        return 0 if self._counter is None else self._counter.item()
 
     def _state(self) -> dict[str, Parameter]:
         return own_parameters(self._optimizer, self.parameters + self._family.holders())

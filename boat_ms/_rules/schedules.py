@@ -8,13 +8,22 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from boat_ms._mindspore.optimizers import quiet
-from boat_ms.errors import BoatValueError
 
 __all__ = ["Computed", "Listed", "Schedule", "single"]
 
 _REMEMBERED_STEPS = 16384
+_BLOCK = 1024
+_ELEMENTWISE = (
+    nn.CosineDecayLR,
+    nn.ExponentialDecayLR,
+    nn.InverseDecayLR,
+    nn.NaturalExpDecayLR,
+    nn.PolynomialDecayLR,
+    nn.WarmUpLR,
+)
 
 
+@lru_cache(256)
 def single(value: Any) -> float:
     """Round to float32 and return the shortest decimal for it, so that 0.1 reads back as 0.1."""
     return float(str(np.float32(value)))
@@ -27,12 +36,16 @@ class Schedule(ABC):
     def __call__(self, step: int) -> float: ...
 
     @abstractmethod
+    def over(self, steps: np.ndarray) -> np.ndarray:
+        """Return the values for a range of steps."""
+
+    @abstractmethod
     def refresh(self) -> None:
         """Forget whatever the user may have changed since."""
 
 
 class Listed(Schedule):
-    """A list of learning rates, one per step."""
+    """A list of learning rates, one per step. Past its end it gives the last one."""
 
     def __init__(self, rates: Parameter) -> None:
         self._parameter = rates
@@ -42,13 +55,10 @@ class Listed(Schedule):
         return len(self._rates)
 
     def __call__(self, step: int) -> float:
-        if step >= len(self):
-            raise BoatValueError(
-                f"The optimizer's list of {len(self)} learning rates has run out at its step "
-                f"{step + 1}. Give one rate for every step that it takes (with warm starts, inner "
-                "steps count on across outer steps), or use a LearningRateSchedule."
-            )
-        return single(self._rates[step])
+        return single(self._rates[min(step, len(self) - 1)])
+
+    def over(self, steps: np.ndarray) -> np.ndarray:
+        return self._rates.take(steps, mode="clip")
 
     def refresh(self) -> None:
         self._rates = self._parameter.asnumpy()
@@ -60,16 +70,27 @@ class Computed(Schedule):
     def __init__(self, cell: nn.Cell, unit: float = 1.0) -> None:
         self._cell, self._unit = cell, unit
         self._adjustable = any(True for _ in cell.get_parameters())
-        self._remembered = lru_cache(_REMEMBERED_STEPS)(self._compute)
+        # A user's Cell may branch on the step, so it gets one at a time.
+        self._width = _BLOCK if type(cell) in _ELEMENTWISE else 1
+        self._block = lru_cache(_REMEMBERED_STEPS // self._width)(self._compute)
 
     def __call__(self, step: int) -> float:
-        return self._remembered(step)
+        return single(self._block(step // self._width)[step % self._width])
+
+    def over(self, steps: np.ndarray) -> np.ndarray:
+        if not len(steps):
+            return np.empty(0)
+        first, last = int(steps[0]) // self._width, int(steps[-1]) // self._width
+        values = np.concatenate([*map(self._block, range(first, last + 1))])
+        return values[steps - first * self._width]
 
     def refresh(self) -> None:
         if self._adjustable:
-            self._remembered.cache_clear()
+            self._block.cache_clear()
 
-    def _compute(self, step: int) -> float:
+    def _compute(self, block: int) -> np.ndarray:
+        # Blocks have fixed bounds, so that a step's value does not depend on where a run began.
+        steps = np.arange(block * self._width, (block + 1) * self._width, dtype=np.int32)
         with quiet():
-            value = self._cell(Tensor(np.array([step], np.int32)))
-        return single(value.item() / self._unit)
+            values = self._cell(Tensor(steps))
+        return values.asnumpy().astype(np.float64).reshape(self._width) / self._unit

@@ -25,12 +25,14 @@ class Settings:
     Attributes:
         values: For each setting, the number or schedule of each group.
         stock: The same, as the stock optimizer has them.
+        version: Goes up whenever either changes.
     """
 
     def __init__(self, family: Family) -> None:
         self._family = family
         self.stock = {name: family.read(name) for name in family.names}
         self.values = {name: list(values) for name, values in self.stock.items()}
+        self.version = 0
 
     def refresh(self) -> bool:
         """Take up what has changed on the stock optimizer, and return whether anything has."""
@@ -44,15 +46,24 @@ class Settings:
                     kept if new == old else new
                     for kept, old, new in zip(self.values[name], before, now, strict=True)
                 ]
+        self.version += changed
         return changed
+
+    def require_rates(self, steps: int) -> None:
+        """Raise if a list of rates is too short for this many steps in all."""
+        for rates in self.values["lr"]:
+            if isinstance(rates, Listed) and len(rates) < steps:
+                raise BoatValueError(
+                    f"The optimizer's list of {len(rates)} learning rates has run out at its step "
+                    f"{len(rates) + 1}. Give one rate for every step that it takes (with warm "
+                    "starts, inner steps count on across outer steps), or use a "
+                    "LearningRateSchedule."
+                )
 
     def get(self, name: str, group: int, step: int) -> float:
         """Return a group's value for the step after ``step`` finished ones."""
         self._check_name(name)
         value = self.values[name][self._check_group(group)]
-        if isinstance(value, Listed):
-            # Reporting the rate after a run's last step is no reason to fail.
-            step = min(step, len(value) - 1)
         return value(step) if isinstance(value, Schedule) else value
 
     def proposed(self, name: str, value: Any, group: int | None) -> list[Value]:
@@ -76,6 +87,7 @@ class Settings:
         self._family.write(name, values)
         self.stock[name] = self._family.read(name)
         self.values[name] = values
+        self.version += 1
 
     def state_dict(self) -> dict[str, list[float | None]]:
         """Return the values in force, with None for a schedule."""
