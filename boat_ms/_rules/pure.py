@@ -55,6 +55,7 @@ class PureUpdates:
             for name in ("beta1_power", "beta2_power") * isinstance(optimizer, nn.Adam)
         }
         self._options = read_options(entry, optimizer, len(family.groups))
+        self._factors: dict[str, np.ndarray] = {}
         self._bind()
 
     def next(self) -> PureUpdate | None:
@@ -101,9 +102,9 @@ class PureUpdates:
             for group in bound.groups:
                 for beta in ("momentum", "beta2"):
                     group[beta] = float(np.float32(group[beta]))
-        self._factors: dict[str, np.ndarray] = {}
+        self._factors = {}
         names = self._entry.slots
-        self._written = {
+        self._written: dict[str, list[Parameter]] = {
             slot: list(getattr(optimizer, names[slot]))
             for slot in bound.rule.slots
             if slot in names

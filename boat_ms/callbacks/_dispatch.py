@@ -77,6 +77,10 @@ class Hooks:
         """
         return bool(self._in_steps) and any(each._may_fire(step) for each in self._in_steps)
 
+    def may_read(self, metric: str) -> bool:
+        """Return False if no callback could look at this metric, so it need not be computed."""
+        return any(each._may_read(metric) for each in self.callbacks)
+
     def emit(self, event: Event, phase: Phase) -> None:
         """Send an event.
 
