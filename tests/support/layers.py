@@ -193,7 +193,7 @@ def check(
         node: placeholder(("tasks", i), (2, *node.shape), node.dtype)
         for i, node in enumerate(given)
     }
-    results = vmap.batched(passes.decomposed(outputs), tasks)
+    results = vmap.batched(outputs, tasks)
     results = [p.broadcast(a, (2, *b.shape)) for a, b in zip(results, outputs, strict=True)]
     stacked = [np.stack(pair) for pair in zip(before, case.arguments(), strict=True)]
     program = Program((*tasks.values(), *(node for node, _ in directions)), tuple(results))

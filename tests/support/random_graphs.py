@@ -274,7 +274,7 @@ def windows(e, x):
     out = [(n + 2 * b - d * (k - 1) - 1) // s + 1 for n, k, s, d, b in axes]
     if min(out) < 1:
         return None
-    table = p.window_table(size, out, kernel, stride, dilation, before)
+    window = p.Window.of(size, out, kernel, stride, dilation, before)
 
     def taps(x, fill):
         x = np.pad(x, [(0, 0), (0, 0), *((b, b) for b in before)], constant_values=fill)
@@ -287,7 +287,9 @@ def windows(e, x):
         return np.stack(found, 2)
 
     if pooling:
-        return e.step(lambda x: p.max_pool(x, table, out)[0], lambda x: taps(x, -1e9).max(2), x)
+        return e.step(
+            lambda x: p.max_pool(x, window.table(), out)[0], lambda x: taps(x, -1e9).max(2), x
+        )
     groups = e.pick(g for g in (1, 2, 3) if x.shape[1] % g == 0)
     each, scale = e.pick([1, 2]), (x.shape[1] * math.prod(kernel)) ** -0.5
 
@@ -297,7 +299,7 @@ def windows(e, x):
         return result.reshape(len(x), -1, *out) * scale
 
     weight = e.operand([groups * each, x.shape[1] // groups, *kernel])
-    return e.step(lambda x, w: p.convolve(x, w, table, out, groups) * scale, theirs, x, weight)
+    return e.step(lambda x, w: p.convolve(x, w, window, groups) * scale, theirs, x, weight)
 
 
 MOVES = [unary, binary, binary, reshape, transpose, transpose, broadcast, narrow, concat, pad]

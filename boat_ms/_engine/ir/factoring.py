@@ -14,10 +14,12 @@ import functools
 import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
+from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, rebuild, rewrite
 from boat_ms._engine.ir.primitives.contraction import CONTRACT, Labels
-from boat_ms._engine.ir.primitives.elementwise import ADD, MUL, SUB
+from boat_ms._engine.ir.primitives.convolution import CONVOLUTIONS, triple
+from boat_ms._engine.ir.primitives.elementwise import ADD, MUL, STOP, SUB
 from boat_ms._engine.ir.primitives.structure import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
 from boat_ms._engine.ir.vmap import TASK_MEAN, task_mean
 
@@ -31,9 +33,19 @@ Operand = tuple[Node, Labels]
 
 
 def factored(outputs: Sequence[Node], inputs: Collection[Node], tasks: int) -> tuple[Node, ...]:
-    """A decomposed graph for one task, rearranged for when these inputs gain a task axis."""
+    """A graph for one task, rearranged for when these inputs gain a task axis."""
+    outputs = passes.decomposed(outputs, lambda node: not _hides_factors(node, tasks))
     factoring = _Factoring(inputs, tasks)
     return rewrite(outputs, {}, lambda node, args: factoring.improved(rebuild(node, args)))
+
+
+def _hides_factors(node: Node, tasks: int) -> bool:
+    """Whether to decompose it. A convolution of few windows is a thin product like any other."""
+    if node.op not in CONVOLUTIONS:
+        return node.op is STOP
+    _, w, y = triple(node)
+    patches = y.size // y.shape[2] * math.prod(w.shape[2:])
+    return w.size * tasks >= _SMALLEST and 2 * (patches + y.size) <= w.size
 
 
 class _Factoring:

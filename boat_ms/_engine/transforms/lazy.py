@@ -19,7 +19,7 @@ from mindspore import Tensor
 
 from boat_ms._engine import backends
 from boat_ms._engine.backends import Executable, Value, as_tensor
-from boat_ms._engine.ir import factoring, passes, vmap
+from boat_ms._engine.ir import factoring, vmap
 from boat_ms._engine.ir.graph import FLOAT, Node, Program, Shape, ordered, placeholder
 from boat_ms._engine.ir.operators import OPERATORS, Operators
 from boat_ms._mindspore import dtypes
@@ -202,9 +202,7 @@ def _plan(
     }
     plain: Sequence[Node] = [values[slot] for slot in wanted]
     if stacked:
-        plain = factoring.factored(
-            passes.decomposed(plain), stacked, max(tasks for _, tasks in leaves)
-        )
+        plain = factoring.factored(plain, stacked, max(tasks for _, tasks in leaves))
     outputs = vmap.batched(plain, stacked)
     tasks = [
         new.shape[0] if new.ndim > old.ndim else 0 for new, old in zip(outputs, plain, strict=True)

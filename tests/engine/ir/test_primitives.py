@@ -55,7 +55,7 @@ def check_tasks_against_a_loop(e, compiled=False):
     columns = zip(inputs, zip(*tasks, strict=True), strict=True)
     together = execute(
         [stacked.get(node, node) for node in inputs],
-        vmap.batched(plain, stacked),
+        vmap.batched(outputs, stacked),
         [np.stack(column) if node in stacked else column[0] for node, column in columns],
         compiled,
     )

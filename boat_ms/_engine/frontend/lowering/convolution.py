@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from boat_ms._engine.frontend.lowering.registry import Call, lowers
 from boat_ms._engine.ir import primitives as p
@@ -27,7 +24,7 @@ def leading_padding(size: Sizes, out: Sizes, kernel: Sizes, stride: Sizes, dilat
     return [max((o - 1) * s + (k - 1) * d + 1 - n, 0) // 2 for n, o, k, s, d in sizes]
 
 
-def _table(op: Any, size: Sizes, out: Sizes, kernel: Sizes) -> np.ndarray:
+def _window(op: Any, size: Sizes, out: Sizes, kernel: Sizes) -> p.Window:
     if op.format not in ("NCHW", "NCDHW"):
         raise NotImplementedError
     rank = len(size)
@@ -35,23 +32,19 @@ def _table(op: Any, size: Sizes, out: Sizes, kernel: Sizes) -> np.ndarray:
     before = leading_padding(size, out, kernel, stride, dilation)
     if str(op.attrs["pad_mode"]).lower() in ("pad", "0"):
         before = per_axis(op.attrs["pad"], 2 * rank)[::2]
-    return p.window_table(size, out, kernel, stride, dilation, before)
+    return p.Window.of(size, out, kernel, stride, dilation, before)
 
 
 @lowers("Conv2D", "Conv3D")
 def _convolve(call: Call, x: Node, weight: Node) -> Node:
-    out = call.shape[2:]
-    table = _table(call.op, x.shape[2:], out, weight.shape[2:])
-    return p.convolve(x, weight, table, out, x.shape[1] // weight.shape[1])
+    window = _window(call.op, x.shape[2:], call.shape[2:], weight.shape[2:])
+    return p.convolve(x, weight, window, x.shape[1] // weight.shape[1])
 
 
 @lowers("Conv2DTranspose", "Conv2DBackpropInput", "Conv3DTranspose")
 def _convolve_transposed(call: Call, x: Node, weight: Node, *_: Any) -> Node:
-    out, kernel, groups = call.shape[2:], weight.shape[2:], call.shape[1] // weight.shape[1]
-    table = p.inverse_table(_table(call.op, out, x.shape[2:], kernel), math.prod(out))
-    grouped = p.reshape(weight, (groups, x.shape[1] // groups, weight.shape[1], -1))
-    swapped = p.reshape(p.transpose(grouped, (0, 2, 1, 3)), (call.shape[1], -1, *kernel))
-    return p.convolve(x, swapped, table, out, groups)
+    window = _window(call.op, call.shape[2:], x.shape[2:], weight.shape[2:])
+    return p.convolve_transposed(x, weight, window, call.shape[1] // weight.shape[1])
 
 
 @lowers("Im2Col")
@@ -63,5 +56,5 @@ def _unfold(call: Call, x: Node) -> Node:
         raise NotImplementedError
     sizes = zip(x.shape[2:], kernel, stride, dilation, before, strict=True)
     out = [(n + 2 * b - d * (k - 1) - 1) // s + 1 for n, k, s, d, b in sizes]
-    table = p.window_table(x.shape[2:], out, kernel, stride, dilation, before)
+    table = p.Window.of(x.shape[2:], out, kernel, stride, dilation, before).table()
     return p.reshape(p.take_padded(p.reshape(x, (*x.shape[:2], -1)), table.T, 2), call.shape)

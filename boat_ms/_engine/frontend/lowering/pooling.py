@@ -24,7 +24,7 @@ def _max_pool(call: Call, x: Node) -> Node:
     before = leading_padding(size, out, kernel, stride, dilation)
     if str(op.attrs["pad_mode"]).upper() in ("PAD", "CALCULATED", "0"):
         before = op.attrs["pad_list"][::2]
-    return p.max_pool(x, p.window_table(size, out, kernel, stride, dilation, before), out)[0]
+    return p.max_pool(x, p.Window.of(size, out, kernel, stride, dilation, before).table(), out)[0]
 
 
 @lowers("MaxPoolWithArgmaxV2", "MaxPool3DWithArgmax")
@@ -32,7 +32,7 @@ def _max_pool_with_positions(call: Call, x: Node) -> tuple[Node, Node]:
     size, out = x.shape[2:], call.shape[2:]
     names = ("kernel_size" if len(size) == 2 else "ksize", "strides", "dilation", "pads")
     options = (per_axis(call.op.attrs[name], len(size)) for name in names)
-    return p.max_pool(x, p.window_table(size, out, *options), out)
+    return p.max_pool(x, p.Window.of(size, out, *options).table(), out)
 
 
 @lowers("AdaptiveMaxPool2D", "AdaptiveMaxPool3D")

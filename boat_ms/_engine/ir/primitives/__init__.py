@@ -1,6 +1,7 @@
 """The operations that graphs are made of. The derivative of each is again made of them."""
 
 from boat_ms._engine.ir.primitives.contraction import contract, matmul, vdot
+from boat_ms._engine.ir.primitives.convolution import convolve, convolve_transposed
 from boat_ms._engine.ir.primitives.elementwise import (
     absolute,
     acos,
@@ -53,6 +54,7 @@ from boat_ms._engine.ir.primitives.indexing import (
     take_along,
     take_padded,
 )
+from boat_ms._engine.ir.primitives.pooling import max_pool
 from boat_ms._engine.ir.primitives.reduction import (
     argmax,
     argsort,
@@ -81,9 +83,10 @@ from boat_ms._engine.ir.primitives.structure import (
     value_of,
     zeros_like,
 )
-from boat_ms._engine.ir.primitives.windows import convolve, inverse_table, max_pool, window_table
+from boat_ms._engine.ir.primitives.windows import Window
 
 __all__ = [
+    "Window",
     "absolute",
     "acos",
     "add",
@@ -101,6 +104,7 @@ __all__ = [
     "constant",
     "contract",
     "convolve",
+    "convolve_transposed",
     "cos",
     "cumsum",
     "div",
@@ -116,7 +120,6 @@ __all__ = [
     "gate",
     "greater",
     "greater_equal",
-    "inverse_table",
     "largest",
     "log",
     "log1p",
@@ -161,6 +164,5 @@ __all__ = [
     "value_of",
     "vdot",
     "where",
-    "window_table",
     "zeros_like",
 ]
