@@ -286,10 +286,10 @@ def windows(e, x):
             )
         return np.stack(found, 2)
 
+    if pooling and e.pick([True, False]):
+        return e.step(lambda x: p.max_pool(x, window)[0], lambda x: taps(x, -1e9).max(2), x)
     if pooling:
-        return e.step(
-            lambda x: p.max_pool(x, window.table(), out)[0], lambda x: taps(x, -1e9).max(2), x
-        )
+        return e.step(lambda x: p.sum_pool(x, window) / 3, lambda x: taps(x, 0).sum(2) / 3, x)
     groups = e.pick(g for g in (1, 2, 3) if x.shape[1] % g == 0)
     each, scale = e.pick([1, 2]), (x.shape[1] * math.prod(kernel)) ** -0.5
 
@@ -302,6 +302,31 @@ def windows(e, x):
     return e.step(lambda x, w: p.convolve(x, w, window, groups) * scale, theirs, x, weight)
 
 
+def normalize(e, x):
+    if not x.size:
+        return None
+    axes, centre = tuple(e.some(range(x.ndim))), e.pick([True, False])
+
+    def theirs(x):
+        x = x - centre * x.mean(axes, keepdims=True)
+        return x / np.sqrt((x * x).mean(axes, keepdims=True) + 0.1)
+
+    return e.step(lambda x: p.normalize(x, axes, 0.1, centre), theirs, x)
+
+
+def attention(e, q):
+    if q.ndim < 2 or not 0 < q.size < 2000:
+        return None
+    k, v = e.operand([3, q.shape[-1]]), e.operand([*q.shape[:-2], 3, 2])
+    scale = q.shape[-1] ** -0.5
+
+    def theirs(q, k, v, bias):
+        weights = np.exp(scale * q @ k.T + bias)
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    return e.step(lambda *x: p.attention(*x, scale), theirs, q, k, v, e.operand([q.shape[-2], 3]))
+
+
 MOVES = [unary, binary, binary, reshape, transpose, transpose, broadcast, narrow, concat, pad]
 MOVES += [total, largest, cumsum, softmax, sort, contract, contract, take, scatter]
-MOVES += [windows, windows]
+MOVES += [windows, windows, windows, normalize, attention]

@@ -14,11 +14,9 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node
 
 
-def _centred(x: Node, axes: Iterable[int]) -> tuple[Node, Node]:
-    """``x`` less its mean, and its variance. Half precision would overflow in the squares."""
-    x = p.cast(x, np.promote_types(x.dtype, FLOAT))
-    centred = x - p.mean(x, axes)
-    return centred, p.mean(centred * centred, axes)
+def normalized(x: Node, axes: Iterable[int], epsilon: float, centre: bool = True) -> Node:
+    """In single precision at least, as half precision would overflow in the squares."""
+    return p.normalize(x if x.dtype.itemsize > 4 else p.cast(x, FLOAT), axes, epsilon, centre)
 
 
 @lowers("BatchNorm")
@@ -27,24 +25,20 @@ def _batch_norm(call: Call, x: Node, *args: Any) -> Node:
     channel = x.ndim - 1 if layout == 1 else 1
     scale, shift, mean, variance = (a if layout == 1 else per_channel(a, x) for a in args[:4])
     if training:
-        centred, variance = _centred(x, [axis for axis in range(x.ndim) if axis != channel])
-    else:
-        centred = x - mean
-    return centred * (scale / p.sqrt(variance + epsilon)) + shift
+        return normalized(x, [a for a in range(x.ndim) if a != channel], epsilon) * scale + shift
+    return (x - mean) * (scale / p.sqrt(variance + epsilon)) + shift
 
 
 @lowers("LayerNorm")
 def _layer_norm(call: Call, x: Node, scale: Node, shift: Node, *options: Any) -> Node:
     first, _, epsilon = options
-    centred, variance = _centred(x, range(first % x.ndim, x.ndim))
-    return centred * (1 / p.sqrt(variance + epsilon)) * scale + shift
+    return normalized(x, range(first % x.ndim, x.ndim), epsilon) * scale + shift
 
 
 @lowers("GroupNorm")
 def _group_norm(call: Call, x: Node, groups: int, scale: Any, shift: Any, epsilon: float) -> Node:
     grouped = p.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    centred, variance = _centred(grouped, range(2, grouped.ndim))
-    out = p.reshape(centred * (1 / p.sqrt(variance + epsilon)), x.shape)
+    out = p.reshape(normalized(grouped, range(2, grouped.ndim), epsilon), x.shape)
     out = out if scale is None else out * per_channel(scale, x)
     return out if shift is None else out + per_channel(shift, x)
 

@@ -1,4 +1,4 @@
-"""Average pooling and interpolation.
+"""Adaptive average pooling and interpolation.
 
 Each is one matrix for each spatial axis. The matrices are measured by running the stock kernel on
 indicator images, so every rule for corners, padding and rounding is exactly the device's own.
@@ -16,10 +16,9 @@ from boat_ms._engine.ir.graph import INDEX, Node
 
 _RANKS = {
     **dict.fromkeys(["ResizeLinear1D", "UpsampleNearest1D"], 1),
-    **dict.fromkeys(["AvgPool", "AdaptiveAvgPool2D", "UpsampleNearest2D", "ResizeBicubic"], 2),
+    **dict.fromkeys(["AdaptiveAvgPool2D", "UpsampleNearest2D", "ResizeBicubic"], 2),
     **dict.fromkeys(["ResizeBilinearV2", "ResizeNearestNeighbor", "ResizeNearestNeighborV2"], 2),
-    **dict.fromkeys(["AvgPool3D", "AdaptiveAvgPool3D"], 3),
-    **dict.fromkeys(["UpsampleNearest3D", "UpsampleTrilinear3D"], 3),
+    **dict.fromkeys(["AdaptiveAvgPool3D", "UpsampleNearest3D", "UpsampleTrilinear3D"], 3),
 }
 
 

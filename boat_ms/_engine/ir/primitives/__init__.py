@@ -1,5 +1,6 @@
 """The operations that graphs are made of. The derivative of each is again made of them."""
 
+from boat_ms._engine.ir.primitives.attention import attention
 from boat_ms._engine.ir.primitives.contraction import contract, matmul, vdot
 from boat_ms._engine.ir.primitives.convolution import convolve, convolve_transposed
 from boat_ms._engine.ir.primitives.elementwise import (
@@ -54,7 +55,8 @@ from boat_ms._engine.ir.primitives.indexing import (
     take_along,
     take_padded,
 )
-from boat_ms._engine.ir.primitives.pooling import max_pool
+from boat_ms._engine.ir.primitives.normalization import normalize
+from boat_ms._engine.ir.primitives.pooling import max_over, max_pool, sum_pool
 from boat_ms._engine.ir.primitives.reduction import (
     argmax,
     argsort,
@@ -96,6 +98,7 @@ __all__ = [
     "argsort",
     "asin",
     "atan",
+    "attention",
     "axes_of",
     "broadcast",
     "cast",
@@ -128,6 +131,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "matmul",
+    "max_over",
     "max_pool",
     "maximum",
     "mean",
@@ -136,6 +140,7 @@ __all__ = [
     "mul",
     "narrow",
     "neg",
+    "normalize",
     "one_hot",
     "pad",
     "power",
@@ -155,6 +160,7 @@ __all__ = [
     "stack",
     "stop_gradient",
     "sub",
+    "sum_pool",
     "take",
     "take_along",
     "take_padded",
