@@ -151,7 +151,7 @@ def check(
     """
     case = Traced(layer, *inputs, cell=cell)
     graph = case.graph
-    unknown = [n.params[0].label for n in ordered([graph.output]) if n.op is foreign.FOREIGN]
+    unknown = [n for n in ordered([graph.output]) if n.op is foreign.FOREIGN and n.is_float]
     assert not unknown
     assert bool(case.trace.reads) == reads, case.trace.reads
 

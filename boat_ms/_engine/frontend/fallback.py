@@ -44,6 +44,9 @@ def fallback(
     if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
         reason = f"{label} cannot be compiled.\n{REMEDIES}"
         return make(foreign.REFUSED, (), (reason,), *kind)
+    for node in nodes:
+        if node.dtype.kind in "iu" and node.ndim <= 1 and node.size <= max(out.ndim, 1):
+            call.value(node)  # it may be a size, or an axis, that set the shape of the result
     index = None if result is out else [item is out for item in result].index(True)
     return _foreign(op, label, args, index, [tensors[node] for node in nodes], kind)
 

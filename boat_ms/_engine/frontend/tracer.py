@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from boat_ms._engine.frontend.fallback import fallback
-from boat_ms._engine.frontend.lowering import LOWERINGS, Call
+from boat_ms._engine.frontend.lowering import Call, lower
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Node, inputs_of, placeholder
@@ -172,7 +172,7 @@ class Tracer:
             cell = self.box.running[-1] if self.box.running else None
             call = Call(name, op, kinds, value, lambda t: value(convert(t)), rerun, cell)
             label = f"{name} {self.where()}"
-            for out, kind, node in zip(outputs, kinds, _lower(call, symbolic), strict=True):
+            for out, kind, node in zip(outputs, kinds, lower(call, symbolic), strict=True):
                 if node is None:
                     node = fallback(call, label, symbolic, tensors, out, result)
                 self.history.append((node, out, label))
@@ -196,17 +196,3 @@ class Tracer:
             index = np.where(source[own] < 0, np.arange(old.size), source[own])
             both = p.concat([p.reshape(old, (-1,)), p.reshape(new, (-1,))])
             self.bind(tensor, p.reshape(p.take(both, p.constant(index, INDEX), 0), old.shape))
-
-
-def _lower(call: Call, args: Sequence[Any]) -> list[Node | None]:
-    """A node for each result; None where the engine has no rule."""
-    nodes: Any = ()
-    if call.name in LOWERINGS:
-        with contextlib.suppress(NotImplementedError):
-            nodes = LOWERINGS[call.name](call, *args)
-    nodes = [nodes] if isinstance(nodes, Node) else list(nodes)
-    nodes += [None] * (len(call.results) - len(nodes))
-    return [
-        node if node is not None and node.shape == shape else None
-        for node, (shape, _) in zip(nodes, call.results, strict=False)
-    ]

@@ -16,6 +16,9 @@ from boat_ms._engine.ir.graph import Node, Op, Program, Shape, make
 class Kernel(abc.ABC):
     """A function with one result that the graph cannot see into. Equal ones compare equal."""
 
+    #: Whether it treats leading axes as a batch, so that one call can serve all tasks.
+    batches = False
+
     @property
     @abc.abstractmethod
     def runnable(self) -> Callable[..., Any]:
@@ -39,6 +42,8 @@ def _foreign_batch(node: Node, *args: Node) -> Node:
         pairs = zip(args, node.args, strict=True)
         return [p.reshape(p.narrow(new, 0, task, task + 1), old.shape) for new, old in pairs]
 
+    if node.params[0].batches:
+        return call(node.params[0], args, (args[0].shape[0], *node.shape), node.dtype)
     tasks = range(args[0].shape[0])
     return p.stack([call(node.params[0], row(task), node.shape, node.dtype) for task in tasks])
 

@@ -21,6 +21,6 @@ from boat_ms._engine.frontend.lowering import (  # noqa: F401  (each registers i
     shapes,
     subscripts,
 )
-from boat_ms._engine.frontend.lowering.registry import LOWERINGS, Call
+from boat_ms._engine.frontend.lowering.registry import ASCEND_ONLY, LOWERINGS, Call, lower
 
-__all__ = ["LOWERINGS", "Call"]
+__all__ = ["ASCEND_ONLY", "LOWERINGS", "Call", "lower"]

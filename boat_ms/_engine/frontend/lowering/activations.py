@@ -21,12 +21,12 @@ def _relu6(x: Node) -> Node:
 
 
 def _hard_sigmoid(x: Node) -> Node:
-    return p.gate(x / 6 + 0.5, 9 - x * x) + p.cast(x >= 3, x.dtype)
+    return p.where(x * x >= 9, p.cast(x > 0, x.dtype), x / 6 + 0.5)
 
 
 def _hard_swish(x: Node) -> Node:
     ramp = x / 6 + 0.5  # unlike in the hard sigmoid, its ends belong to it
-    return x * (ramp - p.gate(ramp, x * x - 9) + p.cast(x > 3, x.dtype))
+    return p.where(x * x > 9, p.relu(x), x * ramp)
 
 
 def _gelu(x: Node) -> Node:

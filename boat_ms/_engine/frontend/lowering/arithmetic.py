@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,34 @@ def _trunc(x: Node) -> Node:
     return p.sign(x) * p.floor(p.absolute(x)) if x.is_float else x
 
 
-def _truncated_quotient(a: Any, b: Any) -> Node:
+def _rounded_quotient(a: Any, b: Any, rounding: Callable[[Node], Node]) -> Node:
+    """In double precision for floats, or a large quotient would be rounded to a wrong integer."""
     a, b = p.align(a, b)
+    if a.is_float:
+        return rounding(p.quotient(p.cast(a, np.float64), p.cast(b, np.float64)))
+    if rounding is p.floor:
+        return p.floor_div(a, b)
     return p.sign(a) * p.sign(b) * p.floor_div(p.absolute(a), p.absolute(b))
 
 
-def _divide(a: Any, b: Any, rounding: int | None = None) -> Node:
-    return {None: p.quotient, 1: _truncated_quotient, 2: p.floor_div}[rounding](a, b)
+def _remainder(a: Any, b: Any, rounding: Callable[[Node], Node]) -> Node:
+    a, b = p.align(a, b)
+    return p.cast(a - b * _rounded_quotient(a, b, rounding), a.dtype)
+
+
+def _divide(a: Any, b: Any, mode: int | None = None) -> Node:
+    """``mode`` is 1 to round towards zero, and 2 to round down."""
+    a, b = p.align(a, b)
+    if mode is None or (mode == 1 and a.is_float):
+        return _trunc(p.quotient(a, b)) if mode else p.quotient(a, b)
+    return p.cast(_rounded_quotient(a, b, _trunc if mode == 1 else p.floor), a.dtype)
+
+
+def _less(a: Any, b: Any) -> Node:
+    """Only in this comparison does a Python integer not wrap around to the Tensor's type."""
+    if isinstance(a, Node) and a.dtype.kind in "iu" and isinstance(b, int):
+        a = a if np.iinfo(a.dtype).min <= b <= np.iinfo(a.dtype).max else p.cast(a, np.int64)
+    return p.greater(b, a)
 
 
 def _round(x: Node, decimals: int = 0) -> Node:
@@ -117,9 +139,9 @@ directly(
         "DivMod DivMods": _divide,
         "DivNoNan": lambda a, b: _unless_zero(b, p.quotient, a, b),
         "Xlogy": lambda a, b: a * p.log(p.where(p.equal(a, 0) & (b <= 0), 1, b)),
-        "FloorDiv": p.floor_div,
-        "FloorMod": lambda a, b: a - b * p.floor_div(a, b),
-        "Mod": lambda a, b: a - b * _truncated_quotient(a, b),
+        "FloorDiv": lambda a, b: _divide(a, b, 2),
+        "FloorMod": lambda a, b: _remainder(a, b, p.floor),
+        "Mod": lambda a, b: _remainder(a, b, _trunc),
         "Pow PowTensorScalar PowScalarTensor": p.power,
         "Neg": p.neg,
         "Abs": p.absolute,
@@ -161,7 +183,7 @@ directly(
         "IsClose": _is_close,
         "Greater": p.greater,
         "GreaterEqual GreaterEqualScalar": p.greater_equal,
-        "Less": lambda a, b: p.greater(b, a),
+        "Less LessScalar": _less,
         "LessEqual": lambda a, b: p.greater_equal(b, a),
         "Equal EqScalar": p.equal,
         "NotEqual NeScalar": lambda a, b: ~p.equal(a, b),
@@ -179,4 +201,4 @@ directly(
 
 @lowers("Div", "Divs", "RealDiv")
 def _div(call: Call, a: Any, b: Any) -> Node:
-    return p.quotient(a, b) if call.dtype.kind == "f" else _truncated_quotient(a, b)
+    return _divide(a, b, None if call.dtype.kind == "f" else 1)

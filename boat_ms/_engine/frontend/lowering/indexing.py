@@ -15,6 +15,7 @@ from boat_ms._engine.ir.graph import INDEX, Node
 
 # Up to this many classes, a mask is faster than a gather, whose derivative is a scatter.
 _FEW = 64
+_FAR = 1 << 30
 
 
 def _is_inside(index: Node, size: int) -> bool:
@@ -25,13 +26,21 @@ def _is_inside(index: Node, size: int) -> bool:
     return known is not None and bool(((known >= 0) & (known < size)).all())
 
 
+def as_index(index: Node) -> Node:
+    """An integer of any type as an index. One too large for that stays out of every range."""
+    if not np.can_cast(index.dtype, INDEX):
+        index = p.cast(index, np.int64)
+        index = p.maximum(p.minimum(index, _FAR), -_FAR)
+    return p.cast(index, INDEX)
+
+
 def in_range(index: Node, size: int) -> Node:
     """``index``, checked. The gather itself would not do: a derivative may hold only a scatter."""
     if _is_inside(index, size):
         known = p.value_of(index)
         return p.cast(index, INDEX) if known is None else p.constant(known, INDEX)
     # The stock gather counts negative indices from the end, so they are moved beyond its reach.
-    index = p.cast(index, INDEX)
+    index = as_index(index)
     return p.checked(index - p.cast(index < 0, INDEX) * size, size)
 
 
@@ -39,9 +48,9 @@ def wrapped(index: Node, size: int) -> Node:
     """An index that may count from the end, as a checked one that counts from zero."""
     if (known := p.value_of(index)) is not None:
         return in_range(p.constant(np.where(known < 0, known + size, known)), size)
-    index = p.cast(index, INDEX)
     if _is_inside(index, size):
-        return index
+        return p.cast(index, INDEX)
+    index = as_index(index)
     return in_range(index + p.cast(index < 0, INDEX) * size, size)
 
 
@@ -96,7 +105,7 @@ def _gather(call: Call, x: Node, index: Any, axis: Any, batch_dims: int = 0) -> 
 @lowers("EmbeddingLookup")
 def _lookup(call: Call, table: Node, index: Node, offset: int) -> Node:
     """Rows that another shard would hold are zero."""
-    index = p.cast(index, INDEX) - call.static(offset)
+    index = as_index(index) - call.static(offset)
     inside = (index >= 0) & (index < table.shape[0])
     return p.take(p.pad(table, 0, 0, 1), p.where(inside, index, table.shape[0]), 0)
 

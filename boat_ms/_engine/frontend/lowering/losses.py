@@ -63,6 +63,6 @@ directly(
 @lowers("MultiMarginLoss")
 def _multi_margin(call: Call, x: Node, labels: Node, weight: Node | None = None) -> Node:
     op, own = call.op, indicators(labels, x.shape[1], x.dtype)
-    excess = p.relu(op.margin - p.total(x * own, 1) + x) * (1 - own)
+    excess = p.gate(p.relu(op.margin - p.total(p.gate(x, own), 1) + x), 1 - own)
     loss = p.mean(p.power(excess, op.p), 1, keep=False)
     return _reduced(loss, op.reduction, None if weight is None else p.take(weight, labels, 0))

@@ -25,6 +25,7 @@ def _batch_norm(call: Call, x: Node, *args: Any) -> Node:
     channel = x.ndim - 1 if layout == 1 else 1
     scale, shift, mean, variance = (a if layout == 1 else per_channel(a, x) for a in args[:4])
     if training:
+        call.ignore(args[2:4])
         return normalized(x, [a for a in range(x.ndim) if a != channel], epsilon) * scale + shift
     return (x - mean) * (scale / p.sqrt(variance + epsilon)) + shift
 
@@ -66,7 +67,7 @@ def _norm(x: Node, order: float, axes: Any) -> Node:
         return p.power(p.total(p.power(size, order), axes), 1 / order)
 
     def raised(base: Node, exponent: float) -> Node:
-        return p.gate(p.power(base + p.cast(base <= 0, base.dtype), exponent), base)
+        return p.where(base <= 0, 0, p.power(base + p.cast(base <= 0, base.dtype), exponent))
 
     return raised(p.total(raised(size, order), axes), 1 / order)
 

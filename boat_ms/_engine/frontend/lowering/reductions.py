@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from mindspore import ops
 
 from boat_ms._engine.frontend.lowering.indexing import pick
 from boat_ms._engine.frontend.lowering.registry import Call, lowers
+from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import BOOL, FLOAT, INDEX, Node
+from boat_ms._mindspore import compiler
 
 
 def _axes(call: Call, x: Node, axis: Any) -> tuple[int, ...]:
@@ -24,7 +32,8 @@ def _merged(x: Node, axes: tuple[int, ...]) -> Node:
 
 def _reversed(x: Node) -> Node:
     """Numbers in the opposite order to those of ``x``."""
-    return -(x if x.dtype.kind in "fi" else p.cast(x, INDEX))
+    # The least integer has no negative.
+    return -x if x.is_float else -1 - (x if x.dtype.kind == "i" else p.cast(x, np.int64))
 
 
 @lowers("ReduceSum", "SumExt")
@@ -72,12 +81,16 @@ def _max(call: Call, x: Node, axis: Any = None, *_: Any) -> Node:
 
 @lowers("ReduceMin", "Min")
 def _min(call: Call, x: Node, axis: Any = None, *_: Any) -> Node:
-    return -_max(call, _reversed(x), axis)
+    return _reversed(_max(call, _reversed(x), axis))
 
 
 def _winner(call: Call, x: Node, axis: int) -> Node:
     x = p.cast(x, INDEX) if x.dtype == BOOL else x
-    return p.argmax(_reversed(x) if "min" in call.name.lower() else x, axis)
+    x = _reversed(x) if "min" in call.name.lower() else x
+    if x.is_float:  # the kernel passes over NaN, unless it starts with one
+        later = p.arange(x.shape[axis], axis % x.ndim, x.ndim) > 0
+        x = p.where(~p.equal(x, x) & later, -math.inf, x)
+    return p.argmax(x, axis)
 
 
 @lowers("Argmax", "Argmin")
@@ -100,20 +113,39 @@ def _sort(call: Call, x: Node) -> list[Node]:
     return [p.take_along(x, order, call.op.axis), order]
 
 
+@dataclass(frozen=True)
+class _StockIndices(foreign.Kernel):
+    """The indices from a stock kernel whose choice among equal entries follows no formula."""
+
+    kind: type
+    attributes: tuple[Any, ...]
+    options: tuple[int, ...] = ()
+    batches = True
+
+    @functools.cached_property
+    def runnable(self) -> Callable[..., Any]:
+        line = f"return op(x, {', '.join(map(str, self.options))})[1]"
+        return compiler.define(["x"], [line], {"op": self.kind(*self.attributes)})
+
+    def pullback(self, i: int, shape: Any, dtype: Any) -> foreign.Kernel:
+        raise TypeError("Indices have no derivative.")
+
+
 @lowers("TopK")
-def _top(call: Call, x: Node, *_: Any) -> list[Node]:
-    order = p.narrow(p.argsort(_reversed(x), -1), -1, 0, call.shape[-1])
+def _top(call: Call, x: Node, k: int) -> list[Node]:
+    kernel = _StockIndices(ops.TopK, (call.op.sorted,), (call.shape[-1],))
+    order = foreign.call(kernel, [x], call.shape, INDEX)
     return [p.take_along(x, order, -1), order]
 
 
 @lowers("Median")
 def _median(call: Call, x: Node) -> list[Node]:
-    if call.op.global_median or call.op.ignore_nan:
+    if call.op.global_median or call.op.ignore_nan or not x.ndim:
         raise NotImplementedError
-    axis = call.op.axis
-    middle = (x.shape[axis] - 1) // 2
-    index = p.narrow(p.argsort(x, axis), axis, middle, middle + 1)
-    return [p.reshape(part, call.shape) for part in (pick(x, index, axis), index)]
+    x = p.move_axis(x, call.op.axis, -1)
+    kernel = _StockIndices(type(call.op), (False, -1, True))
+    index = foreign.call(kernel, [x], (*x.shape[:-1], 1), np.int64)
+    return [p.reshape(part, call.shape) for part in (pick(x, index, -1), index)]
 
 
 def _delayed(x: Node, axis: int, steps: int, reverse: bool, fill: float) -> Node:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms._engine.frontend.lowering.indexing import coordinates, in_range, wrapped
+from boat_ms._engine.frontend.lowering.indexing import as_index, coordinates, in_range, wrapped
 from boat_ms._engine.frontend.lowering.registry import Call, lowers
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Node
@@ -54,7 +54,6 @@ def _accumulate(call: Call, x: Node, index: Node, values: Node) -> Node:
 
 @lowers("ScatterNd", "SparseToDense")
 def _scatter_nd(call: Call, index: Node, values: Node, shape: Any = ()) -> Node:
-    call.static(shape)
     rows, count = coordinates(index, call.shape)
     if call.name == "SparseToDense":
         values = p.broadcast(values, rows.shape)
@@ -93,7 +92,7 @@ def _index_fill(call: Call, x: Node, axis: Any, index: Node, value: Node) -> Nod
 def _segment_sum(call: Call, x: Node, segments: Node, count: Any) -> Node:
     """A negative segment is left out."""
     count = call.static(count)
-    rows = in_range(p.maximum(p.cast(segments, INDEX), -1) + 1, count + 1)
+    rows = in_range(p.maximum(as_index(segments), -1) + 1, count + 1)
     return p.narrow(p.scatter(x, rows, 0, count + 1), 0, 1, count + 1)
 
 

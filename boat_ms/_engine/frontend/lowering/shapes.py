@@ -15,21 +15,29 @@ def per_channel(values: Node, like: Node) -> Node:
 
 
 @lowers("Reshape", "View", "ExpandDims", "ExpandDimsView", "Squeeze", "Flatten", "FlattenExt")
-@lowers("Cast", "ToDtype", "Contiguous", "Identity", "Clone", "Depend", "TypeAs", "TensorMove")
+@lowers("Cast", "ToDtype", "ToDevice", "Contiguous", "Identity", "Clone", "TensorMove")
 def _same_entries(call: Call, x: Any, *_: Any) -> Node:
     if not isinstance(x, Node):
         raise NotImplementedError
     return p.reshape(x, call.shape)
 
 
-@lowers("BroadcastTo", "BroadcastToView", "ExpandAs")
+@lowers("Depend", "TypeAs", "ToOther", "ViewAs")
+def _same_entries_like(call: Call, x: Any, other: Any, *_: Any) -> Node:
+    call.ignore(other)
+    return _same_entries(call, x)
+
+
+@lowers("BroadcastTo", "BroadcastToView")
 def _broadcast(call: Call, x: Node, *_: Any) -> Node:
     return p.broadcast(x, call.shape)
 
 
 @lowers("ZerosLike", "ZerosLikeExt", "OnesLike", "OnesLikeExt", "NewZeros", "NewOnes")
 @lowers("Empty", "EmptyLike", "NewEmpty")
-def _filled_like(call: Call, *_: Any) -> Node:
+def _filled_like(call: Call, like: Any, *_: Any) -> Node:
+    if call.name != "Empty":
+        call.ignore(like)
     return p.full(call.shape, "Ones" in call.name, call.dtype)
 
 
@@ -81,7 +89,6 @@ def _narrow(call: Call, x: Node, axis: int, start: Any, length: Any = 1) -> Node
 
 @lowers("Slice")
 def _slice(call: Call, x: Node, starts: Any, sizes: Any) -> Node:
-    call.static(sizes)  # the result's shape rests on them
     for axis, start in enumerate(call.static(starts)):
         start += x.shape[axis] * (start < 0)
         x = p.narrow(x, axis, start, start + call.shape[axis])
@@ -104,15 +111,22 @@ def _meshgrid(call: Call, vectors: Any, indexing: int) -> list[Node]:
 
 @lowers("FillV2")
 def _fill(call: Call, shape: Any, value: Node) -> Node:
-    call.static(shape)
     return p.broadcast(p.reshape(value, ()), call.shape)
 
 
 @lowers("TensorShape")
 def _shape(call: Call, x: Node) -> Node:
+    call.ignore(x)
     return p.constant(x.shape, call.dtype)
 
 
 @lowers("InplaceCopy")
 def _copy(call: Call, x: Node, source: Node, *_: Any) -> Node:
+    call.ignore(x)
     return p.broadcast(source, x.shape)
+
+
+@lowers("ExpandAs", kernel=False)
+def _expand_as(call: Call, x: Node, other: Node) -> Node:
+    call.ignore(other)
+    return p.broadcast(x, other.shape)

@@ -58,7 +58,7 @@ def _selected(x: Node, items: list[Any]) -> Node:
         elif isinstance(item, slice):
             x = _take(x, p.constant(np.arange(x.shape[axis])[item], INDEX), axis)
         else:
-            index = wrapped(as_node(item, INDEX), x.shape[axis])
+            index = wrapped(item if isinstance(item, Node) else p.constant(item), x.shape[axis])
             if not advanced:
                 x = _take(x, index, axis)
                 continue

@@ -23,6 +23,24 @@ def _axes_used(item: Any) -> int:
     return item.ndim if isinstance(item, Tensor) and item.dtype == ms.bool_ else 1
 
 
+def _from_zero(box: Sandbox, index: Any, size: int) -> Any:
+    """An index that counts from the end, as one that counts from zero."""
+    if isinstance(index, list) and all(type(i) is int for i in index):
+        return [i + size * (-size <= i < 0) for i in index]
+    if not (isinstance(index, Tensor) and index.dtype in (ms.int32, ms.int64) and index.size):
+        return index
+    if index.ndim and box.on_bprop is not None:  # a trace takes no eager gradient
+        return index
+    return index + ops.logical_and(index < 0, index >= -size).astype(index.dtype) * size
+
+
+@substitutes(ops.Gather)
+def _gather(box: Sandbox, original: Original, op: Any, x: Tensor, index: Any, axis: Any) -> Tensor:
+    if box.on_bprop is None:
+        index = _from_zero(box, index, x.shape[int(axis)])
+    return original(op, x, index, axis)
+
+
 @substitutes(Tensor, method="__getitem__")
 def _get(box: Sandbox, original: Original, x: Tensor, key: Any) -> Any:
     if isinstance(x, Parameter):
@@ -37,9 +55,8 @@ def _get(box: Sandbox, original: Original, x: Tensor, key: Any) -> Any:
             chosen = np.arange(x.shape[axis], dtype=np.int32)[item]
             if chosen.size:
                 x, items[i] = ops.gather(x, Tensor(chosen.copy()), axis), slice(None)
-        elif isinstance(item, Tensor) and not item.ndim and item.dtype in (ms.int32, ms.int64):
-            wraps = ops.logical_and(item < 0, item >= -x.shape[axis])
-            items[i] = item + wraps.astype(item.dtype) * x.shape[axis]
+        else:
+            items[i] = _from_zero(box, item, x.shape[axis])
         axis += _axes_used(item)
     return original(x, tuple(items) if isinstance(key, tuple) else items[0])
 

@@ -23,10 +23,16 @@ KERNELS: dict[Op, str] = {}
 _KINDS = "buif"
 
 
+def _signed_size(dtype: np.dtype) -> int:
+    return dtype.itemsize * (dtype.kind == "i")
+
+
 def _common_dtype(args: Sequence[Operand]) -> np.dtype:
     """As in MindSpore: the higher kind wins, and a Python number never widens a tensor."""
     dtypes = [arg.dtype for arg in args if isinstance(arg, Node)] or [FLOAT]
     best = max(dtypes, key=lambda dtype: (_KINDS.index(dtype.kind), dtype.itemsize))
+    if best.kind == "i":  # room for the unsigned ones too
+        best = max((np.promote_types(best, t) for t in dtypes), key=_signed_size)
     numbers = {np.asarray(arg).dtype.kind for arg in args if not isinstance(arg, Node)}
     if "f" in numbers and best.kind != "f":
         return FLOAT
@@ -192,6 +198,8 @@ def relu(x: Node) -> Node:
 
 
 def absolute(x: Node) -> Node:
+    if x.dtype.kind in "bu":
+        return x
     return x * sign(x) if x.is_float else maximum(x, -x)
 
 

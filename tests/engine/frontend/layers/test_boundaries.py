@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from mindspore import Tensor, mint, nn, ops
 from support.layers import KEY, Traced, execute
+from support.operations import lines
 
 from boat_ms._engine.frontend import sandbox
 from boat_ms._mindspore import capture, storage
@@ -41,6 +42,31 @@ def test_index_out_of_range_in_a_later_batch(name, size):
         args[1][0] = bad
         with pytest.raises(BoatValueError, match="out of range"):
             execute(program, args)
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_a_wide_index_does_not_wrap_around(name):
+    traced = Traced(INDEXED[name], np.ones((3, 3)), np.arange(3))
+    for bad in 2**32, -(2**32):
+        with pytest.raises(BoatValueError, match="out of range"):
+            execute(traced.graph.program(traced.slopes), [np.ones((3, 3), "f"), np.arange(3) + bad])
+
+
+SIZED = lines("""
+    ops.topk(x, k)[0]; ops.tile(x, (k, 1)); x.reshape(k, -1); x.view(k, -1); x[:k]; x.sum(k - 1)
+    ops.broadcast_to(x, (k, 4, 4)); ops.ones((k,)) * x.sum(); x.new_zeros((k,)) + x.sum()
+    mint.narrow(x, 0, k, 1); x.triu(k)
+    mint.sum(x, k - 1); x.unsqueeze(k); x.transpose(0, k - 1); mint.chunk(x, k)[0]
+    ops.one_hot(k - 1, k) * x.sum(); ops.slice(x, (0, 0), (k, 1))
+    ops.topk(x * k, k)[0]; ops.tile(k, (k,)) * x.sum(); ops.arange(k) * x.sum()
+""")
+
+
+@pytest.mark.parametrize("expression", SIZED)
+def test_a_tensor_used_as_a_size_counts_as_read(expression):
+    layer = eval(f"lambda x, k: {expression}")
+    traced = Traced(layer, np.ones((4, 4)), np.array(2))
+    assert list(traced.trace.reads) == [traced.graph.others[0]]
 
 
 def test_label_out_of_range_in_a_compiled_graph():

@@ -7,6 +7,7 @@ from mindspore import Tensor, mint, nn, ops
 from support.layers import KEY, Traced, check, close, execute
 
 from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import ordered
 
@@ -146,7 +147,8 @@ def test_average_pooling(dice, rank):
 @pytest.mark.parametrize("kind", ["Avg", "Max"])
 def test_adaptive_pooling(dice, rank, kind):
     layer = getattr(nn, f"Adaptive{kind}Pool{rank}d")(dice.option(1, 4, rank))
-    check(layer, dice.image(rank) if rank > 1 else dice.normal(2, 2, 24))
+    image = dice.image(rank) if rank > 1 else dice.normal(2, 2, 24)
+    check(layer, image, reads=(kind, rank) == ("Max", 3))  # that layer keeps its size in a Tensor
 
 
 @seeds(2)
@@ -204,6 +206,17 @@ def test_recurrent(dice, kind):
         return layer(x, None, lengths if seed % 2 else None)
 
     check(run, dice.normal(3, 3, 3), lengths, cell=layer, stock_slope=kind is not nn.LSTM)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_the_graph_of_a_recurrent_layer_does_not_grow_with_its_length(dice, kind):
+    layer = kind(3, 2, bidirectional=True)
+
+    def size(length):
+        traced = Traced(layer, dice.normal(length, 2, 3))
+        return len(passes.every_node(traced.hessian_product(traced.directions())))
+
+    assert size(40) == size(5)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
