@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Parameter, Tensor, ops
 
 from boat_ms._bilevel.layout import Layout
 from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.eager import value_and_gradients
-from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.guards import Owners
+from boat_ms._engine.frontend.sandbox import Sandbox, write_error
 from boat_ms._engine.frontend.trace import UserFunction
 from boat_ms._engine.ir import random
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms._engine.transforms.space import Space
+from boat_ms._engine.transforms.traces import owners
 from boat_ms.errors import BoatWarning, SelfCheckError
 from boat_ms.methods._objective import Objective, Statistics
 
@@ -37,6 +39,7 @@ class Audit:
     on: bool
     repeatable: bool = False
     products: int = 0
+    owners: Owners | None = None
 
     def product_is_due(self) -> bool:
         self.products += 1
@@ -81,6 +84,8 @@ class Eager(Objective):
         self._function, self._parts, self._data = function, parts, parts.tensors()
         self._layout, self._stream, self._audit = layout, key, audit
         self._key = random.fold(key, index).tolist()
+        audit.owners = audit.owners or owners(function)
+        audit.owners.check()
         self._moves_statistics = False
         self._last: tuple[tuple[Any, ...], dict[str, np.ndarray]] | None = None
 
@@ -106,17 +111,32 @@ class Eager(Objective):
             box = Sandbox(self._key, f.batch_norm)
             result, found = value_and_gradients(f, self._batch(), self._key, weights, box)
             value, self._moves_statistics = _host([result]), bool(box.statistics)
+            for metric in box.stored.values():
+                self._require_unread(metric, value)
             if audit.on and not audit.repeatable:
                 self._require_repeatable(value)
             zeros = [Tensor(np.zeros(shape, "f")) for shape in self._layout.x.shapes]
             gx, gy = map(_host, self._layout.split(found, zeros))
         return {"value": value.reshape(result.shape), "grad_x": gx, "grad_y": gy}
 
+    def _require_unread(self, metric: Parameter, value: np.ndarray) -> None:
+        old = np.array(metric.asnumpy())
+        other = (old + 1).astype(old.dtype) if old.dtype != bool else ~old
+        ops.assign(metric, Tensor(other))
+        try:
+            if not self._gives(value):
+                raise write_error(metric)
+        finally:
+            ops.assign(metric, Tensor(old))
+
+    def _gives(self, value: np.ndarray) -> bool:
+        with Sandbox(self._key, self._function.batch_norm).active():
+            again = _host([self._function.run(self._batch())])
+        return np.allclose(again, value, rtol=1e-5, atol=1e-7, equal_nan=True)
+
     def _require_repeatable(self, value: np.ndarray) -> None:
         f = self._function
-        with Sandbox(self._key, f.batch_norm).active():
-            again = _host([f.run(self._batch())])
-        if not np.allclose(again, value, rtol=1e-5, atol=1e-7, equal_nan=True):
+        if not self._gives(value):
             raise SelfCheckError(
                 f"{f.name.capitalize()} gave another value on a second run at the same point, so "
                 "finite differences of it mean nothing.\nDraw random numbers with dropout, "

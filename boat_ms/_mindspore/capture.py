@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import operator
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -28,27 +31,39 @@ GRADIENTS = ((GradOperation, "__call__"), (_Grad, "__call__"))
 #: Operations that give back their argument, and call a function in the backward pass.
 GRADIENT_HOOKS = (CellBackwardHook, ops.HookBackward, ops.InsertGradientOf)
 
+#: These read a Tensor without a Python call: its hooks, shape and type, and ``requires_grad``.
+hooks = Tensor.hooks
+KIND = operator.attrgetter("shape", "dtype")
+TRAINABLE = operator.attrgetter("param_info.requires_grad")
+#: The attributes through which code learns whether a Parameter is trainable.
+TRAINABLE_NAMES = ("requires_grad", "trainable_params", "untrainable_params")
+
 _NOWHERE = ([__file__], [1])
 _ABSENT = object()
 
 
 class _Context(JitContext):
-    def __init__(self, observe: Observer) -> None:
+    """MindSpore has one context for all threads. This one is false in all but the observed one."""
+
+    def __init__(self, observe: Observer | None) -> None:
         super().__init__()
-        self._observe = observe
-        self._thread = threading.get_ident()
+        self._observe: Any = observe
+        self._thread = observe and threading.get_ident()
         self._last: tuple[Any, Any] = (None, None)
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def run_op(self, prim: Any, prim_res: Any, *args: Any) -> Any:
         # Many primitives report twice, from C++ and then from Python.
         repeated = self._last[0] is prim and self._last[1] is prim_res
-        if not repeated and threading.get_ident() == self._thread:
+        if not repeated and self:
             self._observe(prim.name, prim, args, prim_res)
             self._last = (prim, prim_res)
         return prim_res
 
     def prepare_op(self, prim_name: str, prim_res: Any, *args: Any) -> Any:
-        if threading.get_ident() == self._thread:
+        if self:
             self._observe(prim_name, None, args, prim_res)
         # No arguments: MindSpore's own recorder must learn nothing that it could trip over.
         return (prim_res, *_NOWHERE, ())
@@ -67,12 +82,14 @@ def observing(observe: Observer) -> Iterator[None]:
     Those written in C++ report only while MindSpore's recorder is on, so it records an empty graph.
     """
     recorder, dummy = TraceRecorder.get_instance(), Tensor([0.0])
+    # Other threads report as soon as the recorder is on, and a little after: never to None.
+    set_jit_context(_Context(None))
     recorder.begin_graph("boat_ms", "boat_ms.empty", *_NOWHERE, dummy)
     set_jit_context(_Context(observe))
     try:
         yield
     finally:
-        set_jit_context(None)
+        set_jit_context(_Context(None))
         recorder.end_graph(*_NOWHERE, _DEFAULT_JIT_CONFIG, dummy)
 
 
@@ -84,6 +101,8 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
     def wrap(original: Any, patch: Callable[..., Any]) -> Any:
         if isinstance(original, property):
             return property(wrap(original.fget, patch))
+        if isinstance(original, types.GetSetDescriptorType):
+            return property(wrap(original.__get__, patch), original.__set__)
 
         def method(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -101,7 +120,9 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
     with contextlib.ExitStack() as stack:
         for (owner, name), patch in patches.items():
             before = vars(owner).get(name, _ABSENT)
-            setattr(owner, name, wrap(getattr(owner, name), patch))
+            method = wrap(getattr(owner, name), patch)
+            static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            setattr(owner, name, staticmethod(method) if static else method)
             stack.callback(undo, owner, name, before)
         yield
 
@@ -110,6 +131,11 @@ def members(cell: Any) -> list[dict[Any, Any]]:
     """The live tables of a Cell's own children, Parameters, buffers and hooks."""
     hooks = cell._forward_pre_hook, cell._forward_hook, cell._backward_pre_hook, cell._backward_hook
     return [cell._cells, cell._params, cell._buffers, *hooks]
+
+
+def backward_hooks(cell: Any) -> tuple[list[Any], list[Any]]:
+    """A Cell's hooks on the gradients of its results, and on those of its arguments."""
+    return list(cell._backward_pre_hook.values()), list(cell._backward_hook.values())
 
 
 def gradients_on() -> bool:

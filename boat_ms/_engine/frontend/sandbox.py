@@ -13,9 +13,11 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn, ops
 
+from boat_ms._engine.frontend import guards
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._mindspore import autograd, capture, compiler
-from boat_ms.errors import BoatTypeError
+from boat_ms._support import tree
+from boat_ms.errors import BoatTypeError, UnsupportedOperationError
 
 Original = Callable[..., Any]
 Substitute = Callable[..., Any]
@@ -41,8 +43,19 @@ def substitutes(*owners: Any, method: str = "__call__") -> Callable[[Substitute]
 
 @substitutes(*capture.GRADIENT_HOOKS)
 def _hook(box: Sandbox, original: Original, op: Any, value: Any) -> Any:
-    """A trace leaves hooks out. The self-check refuses one that changes a gradient."""
-    return original(op, value) if box.on_bprop is None else value
+    if box.on_hook is None:
+        return original(op, value)
+    if isinstance(op, ops.InsertGradientOf | ops.HookBackward):  # which hides its function
+        box.on_hook(getattr(op, "f", None), f"in {op.name}", [value], 0)
+    return value
+
+
+@substitutes(Tensor, method="register_hook")
+def _register_hook(box: Sandbox, original: Original, tensor: Tensor, hook: Any) -> Any:
+    if box.on_hook is None or isinstance(tensor, Parameter):
+        return original(tensor, hook)
+    box.on_hook(hook, "on a Tensor", [tensor], 0)
+    return original(Parameter(0.0), hook)  # only for its handle
 
 
 def register_replacement(layer: type, replacement: Callable[..., Any] | None) -> None:
@@ -68,6 +81,14 @@ def register_replacement(layer: type, replacement: Callable[..., Any] | None) ->
 
 def replacements() -> tuple[Any, ...]:
     return tuple(_REPLACEMENTS.items())
+
+
+def write_error(target: Parameter) -> UnsupportedOperationError:
+    return UnsupportedOperationError(
+        f"The loss writes to Parameter {target.name!r}. A loss is evaluated many times for each "
+        "step, so it may only store a metric: in the whole of a non-trainable Parameter that its "
+        "result does not depend on. Move the write elsewhere, for example to a callback."
+    )
 
 
 def eager_scan(
@@ -98,6 +119,12 @@ class Sandbox:
         self.running: list[nn.Cell] = []
         #: ``on_bprop(cell, args, kwargs, call)`` runs a Cell that brings its own derivative.
         self.on_bprop: Callable[..., Any] | None = None
+        #: ``on_hook(hook, place, args, changed)`` hears of each gradient hook that it leaves out.
+        self.on_hook: Callable[..., None] | None = None
+        #: By id: the statistics that the loss wrote itself, such as metrics. It must not read them.
+        self.stored: dict[int, Parameter] = {}
+        #: ``on_store(parameter)`` hears of each such write.
+        self.on_store: Callable[[Parameter], None] = lambda parameter: None
         #: Runs a loop for a substitute. A trace puts one in its place that records a Scan.
         self.scan: Callable[..., tuple[Sequence[Tensor], Tensor]] = eager_scan
         self._replacements = dict(_REPLACEMENTS) if replace else {}
@@ -108,6 +135,16 @@ class Sandbox:
         return any(not issubclass(layer, nn.Cell) for layer in self._replacements) or any(
             isinstance(cell, tuple(self._replacements)) for cell in self.cells.values()
         )
+
+    def store(self, target: Parameter, value: Any) -> Parameter:
+        """Note a write to a Parameter, which is allowed for one that only holds a metric."""
+        if target.requires_grad:
+            raise write_error(target)
+        value = value if isinstance(value, Tensor) else Tensor(value)
+        self.statistics[id(target)] = (target, value.astype(target.dtype).reshape(target.shape) * 1)
+        self.stored[id(target)] = target
+        self.on_store(target)
+        return target
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -129,7 +166,13 @@ class Sandbox:
         try:
             # MS_JIT=0 makes the user's `ms.jit` functions and graph mode run as plain Python.
             plain = compiler.environment("MS_JIT", "0")
-            with _LOCK, plain, autograd.recording(False), capture.patched(patches):
+            with (
+                _LOCK,
+                guards.running_a_loss(),
+                plain,
+                autograd.recording(False),
+                capture.patched(patches),
+            ):
                 yield
         finally:
             for cell, training in modes.values():  # parents come before their children
@@ -146,6 +189,18 @@ class Sandbox:
                 return cell.construct(*args, **kwargs)
             if cell.has_bprop and self.on_bprop is not None:
                 return self.on_bprop(cell, args, kwargs, lambda: original(cell, *args, **kwargs))
-            return original(cell, *args, **kwargs)
+            result = original(cell, *args, **kwargs)
+            if self.on_hook is not None:
+                self._report_hooks(self.on_hook, cell, args, result)
+            return result
         finally:
             self.running.pop()
+
+    @staticmethod
+    def _report_hooks(report: Callable[..., None], cell: nn.Cell, args: Any, result: Any) -> None:
+        place, results = f"on Cell {type(cell).__name__}", tuple(tree.leaves(result, Tensor))
+        before, after = capture.backward_hooks(cell)
+        for hook in before:
+            report(hook, place, [cell, results], 1)
+        for hook in after:
+            report(hook, place, [cell, tuple(tree.leaves(args, Tensor)), results], 1)

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, ops
 
 from boat_ms._engine.frontend import substitutes  # noqa: F401  (registers them)
+from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.bprop import run_with_bprop
+from boat_ms._engine.frontend.hooks import require_observer
 from boat_ms._engine.frontend.loops import traced_scan
-from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.sandbox import Sandbox, write_error
 from boat_ms._engine.frontend.tracer import Tracer
 from boat_ms._engine.ir import foreign, passes
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import FLOAT, Node, Program, placeholder
+from boat_ms._engine.ir.graph import FLOAT, Node, Program, fresh, inputs_of, placeholder, rewrite
 from boat_ms._engine.ir.random import Draw
 from boat_ms._mindspore import autograd, capture, dtypes
 from boat_ms._support import tree
@@ -58,7 +60,10 @@ class Trace:
     statistics: list[Parameter]
     #: The inputs whose values reached the host, and where. The graph holds for those values only.
     reads: dict[Node, str]
-    cells: list[nn.Cell]
+    #: The Python code that it ran.
+    activity: Activity
+    #: The ids of the captured Tensors that it made over NumPy arrays.
+    wrapped: set[int]
 
     @property
     def moving(self) -> list[str]:
@@ -66,6 +71,33 @@ class Trace:
         return [
             at for node, at in self.reads.items() if node.params[0][0] in ("parameter", "noise")
         ]
+
+
+class _Metrics:
+    """Follows the Parameters that a function writes, to refuse it if its result reads one."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        #: By id: the node of each before its first write.
+        self.first: dict[int, Node] = {}
+        # A stand-in for each value that was written, with its Parameter and that value.
+        self._writes: dict[Node, tuple[Parameter, Node]] = {}
+
+    def store(self, target: Parameter) -> None:
+        tracer = self._tracer
+        if self.first.setdefault(id(target), old := tracer.node(target)) not in tracer.captured:
+            raise write_error(target)  # a frozen Parameter of an optimizer
+        tracer.bind(target, new := fresh(old))
+        self._writes[new] = target, tracer.node(tracer.box.statistics[id(target)][1])
+
+    def resolved(self, statistics: Sequence[Node], outputs: Sequence[Node]) -> tuple[Node, ...]:
+        read = inputs_of(outputs) | self._tracer.reads.keys() if self._writes else set()
+        values: dict[Node, Node] = {}
+        for node, (target, value) in self._writes.items():
+            if node in read or self.first[id(target)] in read:
+                raise write_error(target)
+            values[node] = rewrite([value], values)[0]
+        return rewrite(statistics, values)
 
 
 @dataclass(frozen=True)
@@ -110,6 +142,9 @@ class UserFunction:
         tracer = Tracer(box)
         box.on_bprop = functools.partial(run_with_bprop, tracer)
         box.scan = functools.partial(traced_scan, tracer)
+        box.on_hook = functools.partial(require_observer, tracer)
+        metrics = _Metrics(tracer)
+        box.on_store = metrics.store
 
         def declare(role: str, tensors: Sequence[Tensor]) -> tuple[Node, ...]:
             nodes = []
@@ -123,13 +158,18 @@ class UserFunction:
         with tracer.active():
             result = self._call(batch)
             symbolic = tree.map(tracer.node, result, Tensor)
-            moved = [(tracer.node(old), tracer.node(new)) for old, new in box.statistics.values()]
-        outputs, statistics = tuple(tree.leaves(symbolic, Node)), tuple(new for _, new in moved)
+            moved = [tracer.node(new) for _, new in box.statistics.values()]
+            for q in self.parameters:
+                for hook in capture.hooks(q) if q.requires_grad else ():
+                    if tracer.node(q) in inputs_of(tree.leaves(symbolic, Node)):
+                        box.on_hook(hook, f"on Parameter {q.name!r}", [q], 0)
+        outputs = tuple(tree.leaves(symbolic, Node))
+        statistics = metrics.resolved(moved, outputs)
         needed = passes.every_node([*outputs, *statistics])
         for node in needed:
             if node.op is foreign.REFUSED:
                 raise UnsupportedOperationError(f"In {self.name}, {node.params[0]}")
-        live = {*needed, *tracer.reads}
+        live = {*needed, *tracer.reads, *metrics.first.values()}
         captured = {node: tensor for node, tensor in tracer.captured.items() if node in live}
         draws = [draw for draw, _ in box.noise.draws]
         noise = [placeholder(("noise", i), shape) for i, (_, shape) in enumerate(draws)]
@@ -140,6 +180,7 @@ class UserFunction:
             draws,
             [parameter for parameter, _ in box.statistics.values()],
             tracer.reads,
-            list(box.cells.values()),
+            tracer.activity,
+            tracer.wrapped,
         )
         return trace, tracer, result

@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.fallback import fallback
 from boat_ms._engine.frontend.lowering import Call, lower
 from boat_ms._engine.frontend.sandbox import Sandbox
@@ -29,7 +30,7 @@ class Tracer:
     """Maps each Tensor that a loss touches to the node that computes it."""
 
     def __init__(self, box: Sandbox) -> None:
-        self.box = box
+        self.box, self.activity = box, Activity()
         #: Tensors that the loss found by itself, such as frozen layers. They stay inputs.
         self.captured: dict[Node, Tensor] = {}
         #: The inputs whose values reached the host, and where that first happened.
@@ -39,6 +40,8 @@ class Tracer:
         # Holding each Tensor keeps its id from being reused.
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
         self._fresh: dict[int, Tensor] = {}
+        #: The ids of the Tensors that it made over NumPy arrays.
+        self.wrapped: set[int] = set()
         self.read_count = 0
         self._busy = False
 
@@ -79,22 +82,29 @@ class Tracer:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Record nothing, so that the tracer can use MindSpore itself."""
-        before, self._busy = self._busy, True
+        before, self._busy, profile = self._busy, True, sys.getprofile()
+        if recording := profile == self.activity.event:
+            sys.setprofile(None)
         try:
             yield
         finally:
             self._busy = before
+            if recording:
+                sys.setprofile(profile)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         patches: dict[tuple[type, str], Callable[..., Any]] = {
             (Tensor, name): self._host_read for name in capture.HOST_READS
         }
+        patches[Tensor, "data"] = self._detach
+        patches[Tensor, "from_numpy"] = self._wrap
         patches[Tensor, "__init__"] = self._construct
         patches[Tensor, "__setitem__"] = patches[Tensor, "copy_"] = self._write
         try:
             with self.box.active(), capture.observing(self._observe), capture.patched(patches):
-                yield
+                with self.activity.recording():
+                    yield
                 compiler.synchronize()  # kernels report their errors late
         except (RuntimeError, ValueError, IndexError) as error:
             if "'Gather'" not in str(error) or isinstance(error, BoatValueError):
@@ -124,6 +134,18 @@ class Tracer:
             self.note_read(self.node(tensor))
         with self.paused():
             return original(tensor, *args)
+
+    def _detach(self, original: Callable[..., Any], tensor: Tensor) -> Tensor:
+        view = original(tensor)
+        if not self._busy and view is not tensor:
+            if isinstance(tensor, Parameter):
+                self.box.viewed[id(tensor)] = tensor
+            self.bind(view, p.stop_gradient(self.node(tensor)))
+        return view
+
+    def _wrap(self, original: Callable[..., Any], array: np.ndarray) -> Tensor:
+        self.wrapped.add(id(tensor := original(array)))
+        return tensor
 
     def _write(self, original: Callable[..., Any], target: Tensor, *args: Any, **kw: Any) -> Any:
         self.node(target)  # a constant must be recorded as it was before the write

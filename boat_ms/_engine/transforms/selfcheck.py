@@ -145,7 +145,7 @@ def frozen_error(f: UserFunction, when: str) -> SelfCheckError:
     )
 
 
-def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> None:
+def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> Trace:
     """Check the value and the gradient, and that the graph holds beyond the traced point."""
     if trace.moving and not same(trace, f.trace_copy(parts, data)[0]):
         raise frozen_error(f, "on a second run")
@@ -161,7 +161,7 @@ def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tens
             # The loss accepts the real point only, as a Cholesky factor or an assertion may.
             problem = _compare(f, expected, parts, data)
         if problem is None:
-            return
+            return f.trace_copy(parts, data)[0]
     raise SelfCheckError(f"In {f.name}, {problem}\n{_OFF}")
 
 
@@ -212,7 +212,7 @@ def _compare(
         name = f.parameters[int(np.nanargmax(excess))].name
         return (
             f"the compiled gradient differs from MindSpore's eager one, most for {name!r}. Look "
-            f"for a gradient hook or an in-place operation.\n{REMEDIES}"
+            f"for an in-place operation.\n{REMEDIES}"
         )
     return None
 

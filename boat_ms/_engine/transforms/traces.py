@@ -7,36 +7,39 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.frontend import sandbox
+from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.batch import FlatBatch, differing_field
-from boat_ms._engine.frontend.guards import Guard, Slot
+from boat_ms._engine.frontend.guards import Guard, Owners
+from boat_ms._engine.frontend.reach import Reach
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
 from boat_ms._engine.transforms import selfcheck
+from boat_ms._mindspore import capture
 from boat_ms.errors import PerformanceWarning
 
-_MOST_TRACES, _MOST_GRAPHS, _MOST_PLACES = 32, 64, 1000
+_MOST_TRACES, _MOST_GRAPHS = 128, 256
 _GRAPHS_BEFORE_WARNING = 6
 _RETRACES_BEFORE_WARNING = 20
 _READS_BEFORE_GIVING_UP = 3
 _CHECK_EVERY = 200
+_MAKES = "it makes a Tensor by an operation that a trace does not see"
 #: A trace that has served this many batches was worth making.
 _SETTLED = 8
-_HOST = "a value read on the host"
+_HOST, _UNSEEN = "a value read on the host", "something out of sight"
 
 
 @dataclass
 class _Entry:
     trace: Trace
-    watch: Guard
+    guard: Guard
+    #: Why the guard may not see all that the loss reads. If so, it is traced for every use.
+    blind: str | None
     #: A digest of the values that the loss read on the host, for which alone the trace holds.
     digest: bytes
-    #: The captured Tensors' shapes and types, which `set_data` and `set_dtype` can change in place.
-    kinds: list[tuple[Any, Any]]
     #: Whether the loss must be traced at every point.
     unsettled: bool
     #: How many new graphs in a row a value read on the host has caused.
@@ -54,10 +57,7 @@ class TraceCache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         #: The graphs seen, and whether the second derivatives of each have been checked.
         self._graphs: dict[Graph, bool] = {}
-        #: Watched places that were tried, and those that the loss itself writes to. Holding a slot
-        #: keeps its container alive, so that no other can take its place.
-        self._probed: set[Hashable] = set()
-        self._written: dict[Hashable, Slot] = {}
+        self._owners = owners(function)
         self._signature: tuple[Hashable, ...] = ()
         self._warned: set[str] = set()
 
@@ -72,9 +72,12 @@ class TraceCache:
 
     def use(self, parts: FlatBatch) -> Trace | None:
         """As `lookup`, for a batch that the graph is about to run on. Some uses are checked."""
-        if (entry := self._entry(parts)).unsettled:
+        if (entry := self._entry(parts, using=True)).unsettled:
+            self._owners.check()
             return None
-        self._recheck(entry, parts)
+        entry.uses += 1
+        if self._check and (entry.uses in (2, 8, 32) or entry.uses % _CHECK_EVERY == 0):
+            self._recheck(entry, parts)
         return entry.trace
 
     def check_curvature(self, trace: Trace, parts: FlatBatch, places: Sequence[int]) -> None:
@@ -86,50 +89,43 @@ class TraceCache:
     def guard(self, parts: FlatBatch) -> Callable[[], bool]:
         """A function that tells whether a Python value that the trace froze has changed since."""
         entry = self._entry(parts)
-        return lambda: not entry.unsettled and bool(entry.watch.changed())
+        if entry.unsettled:
+            return lambda: False
+        if entry.blind:
+            return lambda: not self._still_holds(entry.trace, parts)
+        return lambda: bool(entry.guard.changed())
 
-    def _entry(self, parts: FlatBatch) -> _Entry:
-        f = self.function
-        trainable = tuple([q.requires_grad for q in f.parameters])
+    def _entry(self, parts: FlatBatch, using: bool = False) -> _Entry:
+        trainable = tuple(map(capture.TRAINABLE, self.function.parameters))
         key = (parts.signature, trainable, sandbox.replacements())
-        old, changed = self._entries.get(key), []
-        if old is None:
+        if (old := self._entries.get(key)) is None:
             cause = differing_field(self._signature, parts.signature)
         elif old.unsettled:
             return old
-        elif changed := old.watch.changed():
+        elif changed := old.guard.changed():
             cause = changed[0].name
-        elif _kinds(old.trace) != old.kinds:
-            cause = "the shape or type of a Tensor that it reads"
         elif old.trace.reads and _digest(old.trace, parts.tensors()) != old.digest:
             cause = _HOST
+        elif old.blind and using:
+            cause = _UNSEEN
         else:
             self._entries.move_to_end(key)
             return old
         self._entries.pop(key, None)
-        # A loss that logs or counts changes a watched value at each run; find that out once.
-        places = {slot.place for slot in changed}
-        entry = self._entries[key] = self._trace(parts, cause, old, not places <= self._probed)
-        self._probed |= places
+        self._owners.check()
+        entry = self._entries[key] = self._trace(parts, cause, old)
         self._signature = parts.signature
         if len(self._entries) > _MOST_TRACES:
             self._entries.popitem(last=False)
         return entry
 
-    def _trace(self, parts: FlatBatch, cause: str, old: _Entry | None, probe: bool) -> _Entry:
-        f, data = self.function, parts.tensors()
-        trace = f.trace_copy(parts, data)[0]
-        if self._check and trace.graph not in self._graphs:
-            try:
-                watch = self._checked(trace, parts, data)
-            except selfcheck.FrozenError:
-                # A first run may fill a cache, and so differ from all later ones.
-                trace = f.trace_copy(parts, data)[0]
-                watch = self._checked(trace, parts, data)
-        else:
-            watch = self._watch(trace, parts)
-            if probe and selfcheck.same(trace, f.trace_copy(parts, data)[0]):
-                self._disregard(watch)
+    def _trace(self, parts: FlatBatch, cause: str, old: _Entry | None) -> _Entry:
+        data = parts.tensors()
+        try:
+            trace, guard, blind = self._guarded(parts, data, old)
+        except selfcheck.FrozenError:
+            # A first run may fill a cache, and so differ from all later ones.
+            trace, guard, blind = self._guarded(parts, data, None, last=True)
         new = trace.graph not in self._graphs
         self._graphs.setdefault(trace.graph, False)
         if len(self._graphs) > _MOST_GRAPHS:
@@ -137,39 +133,46 @@ class TraceCache:
         rereads, retraces = (old.rereads, old.retraces) if old and old.uses < _SETTLED else (0, 0)
         rereads += new and cause == _HOST
         unsettled = bool(trace.moving) or rereads >= _READS_BEFORE_GIVING_UP
-        digest = _digest(trace, data)
-        entry = _Entry(trace, watch, digest, _kinds(trace), unsettled, rereads, retraces + 1)
+        entry = _Entry(trace, guard, blind, _digest(trace, data), unsettled, rereads, retraces + 1)
         self._advise(entry, cause)
         return entry
 
-    def _checked(self, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> Guard:
-        watch = self._watch(trace, parts)
-        selfcheck.first_order(self.function, trace, parts, data)
-        self._disregard(watch)
-        return watch
-
-    def _watch(self, trace: Trace, parts: FlatBatch) -> Guard:
+    def _guarded(
+        self, parts: FlatBatch, data: list[Tensor], old: _Entry | None, last: bool = False
+    ) -> tuple[Trace, Guard, str | None]:
+        """A trace, a guard on what it read, and why that may be blind."""
         f = self.function
-        watch = Guard([f.call, *parts.objects()], trace.cells)
-        watch.ignore(self._written)
-        return watch
+        if old is not None:
+            old.guard.accept()
+        trace = f.trace_copy(parts, data)[0]
+        replacements = [function for _, function in sandbox.replacements()]
+        reach = Reach([f.call, *parts.objects(), *replacements], trace.activity, trace.captured)
+        self._owners.add(reach.cells)
+        guard, blind = Guard(reach.slots), reach.blind
+        # The guard has the values from after the run, so a second run must give the same graph.
+        if self._check and trace.graph not in self._graphs:
+            again = selfcheck.first_order(f, trace, parts, data)
+        elif old is not None and not old.guard.changed():
+            return trace, guard, blind or (old.blind if old.blind == _MAKES else None)
+        elif not selfcheck.same(trace, again := f.trace_copy(parts, data)[0]):
+            if self._check or not last:
+                raise selfcheck.frozen_error(f, "on a second run")
+            return trace, guard, blind or "it computes something else at each run"
+        guard.allow_writes()
+        pairs = zip(trace.captured, again.captured, strict=False)
+        if any(a is not b and id(a) not in trace.wrapped for a, b in pairs):
+            blind = blind or _MAKES
+        return trace, guard, blind
 
-    def _disregard(self, watch: Guard) -> None:
-        """After a run that gave the same graph: what it changed, the loss does not depend on."""
-        if len(self._written) + len(self._probed) > _MOST_PLACES:
-            self._written, self._probed = {}, set()
-        self._written |= {slot.place: slot for slot in watch.changed()}
-        watch.ignore(self._written)
+    def _still_holds(self, trace: Trace, parts: FlatBatch) -> bool:
+        return selfcheck.same(trace, self.function.trace_copy(parts, parts.tensors())[0])
 
     def _recheck(self, entry: _Entry, parts: FlatBatch) -> None:
-        """Now and then, make sure that the loss still computes what was compiled."""
-        entry.uses += 1
-        if not self._check or not (entry.uses in (2, 8, 32) or entry.uses % _CHECK_EVERY == 0):
-            return
-        if not selfcheck.same(entry.trace, self.function.trace_copy(parts, parts.tensors())[0]):
+        """Now and then, make sure that the guard has missed nothing."""
+        if not self._still_holds(entry.trace, parts):
             entry.uses -= 1  # so that it fails again until `forget`
             raise selfcheck.frozen_error(self.function, "than when it was traced")
-        self._disregard(entry.watch)
+        entry.guard.allow_writes()
 
     def _advise(self, entry: _Entry, cause: str) -> None:
         name, trace = self.function.name.capitalize(), entry.trace
@@ -182,6 +185,13 @@ class TraceCache:
                 "or a boolean mask), so it runs uncompiled and is traced at every step. As in "
                 "eager MindSpore, no gradient flows through a value that was read. For speed, use "
                 "`ops.where` or multiply by the mask.",
+            )
+        elif entry.blind:
+            self._warn(
+                "blind",
+                f"{name} is traced at every step, as no guard can see all that it reads: "
+                f"{entry.blind}. For speed, do that outside the loss, and pass the result in the "
+                "batch.",
             )
         elif len(self._graphs) >= _GRAPHS_BEFORE_WARNING:
             self._warn(
@@ -200,8 +210,13 @@ class TraceCache:
             warnings.warn(message, PerformanceWarning, stacklevel=2)
 
 
-def _kinds(trace: Trace) -> list[tuple[Any, Any]]:
-    return [(tensor.shape, tensor.dtype) for tensor in trace.captured]
+def owners(function: UserFunction) -> Owners:
+    """Guards the Cells that the function's closure holds now."""
+    activity, found = Activity(), Owners(function.parameters)
+    if (code := getattr(function.call, "__code__", None)) is not None:
+        activity.codes[code] = {}
+    found.add(Reach([function.call], activity).cells)
+    return found
 
 
 def _digest(trace: Trace, data: Sequence[Tensor]) -> bytes:

@@ -1,14 +1,26 @@
 """A Python value that a loss reads is followed when it changes, or refused. It is never frozen."""
 
+import argparse
+import collections
+import configparser
+import contextvars
+import copy
+import cProfile
 import dataclasses
+import functools
+import logging
+import operator
 import os
+import sys
+import threading
 import types
 import warnings
+import weakref
 
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 from support.checked_problem import DATA, W0, assert_right, build, quadratic, scaled
 from support.problems import Holder
 
@@ -107,12 +119,126 @@ def train_mode():
     return cell, lambda value: cell.set_train()
 
 
+class Config:
+    def __init__(self):
+        self._values = {"scale": 1.0}
+
+    def __getitem__(self, key):
+        return self._values[key]
+
+    def __getattr__(self, key):
+        return self._values[key]
+
+    def change(self, value):
+        self._values["scale"] = value
+
+
+def subscripted_object():
+    config = Config()
+    return lambda: config["scale"], config.change
+
+
+def computed_attribute():
+    config = Config()
+    return lambda: config.scale, config.change
+
+
+def read_by(function):
+    """``function(options)`` reads an option whose name it does not hold."""
+
+    def source():
+        options = argparse.Namespace(w_0=1.0)
+        return lambda: function(options), lambda value: setattr(options, "w_0", value)
+
+    return source
+
+
+BY_REFLECTION = [
+    read_by(lambda options: getattr(options, f"w_{len('')}")),
+    read_by(lambda options, get=getattr: get(options, f"w_{len('')}")),
+    read_by(lambda options: sum(vars(options).values())),
+    read_by(lambda options: sum(options.__dict__.values())),
+    read_by(lambda options: operator.attrgetter(f"w_{len('')}")(options)),
+    read_by(lambda options: sum(vars(copy.copy(options)).values())),
+]
+
+
+def environment_variable():
+    os.environ["BOAT_TEST_SCALE"] = "1"
+    return lambda: float(os.getenv("BOAT_TEST_SCALE")), lambda v: os.environ.update(
+        BOAT_TEST_SCALE=str(v)
+    )
+
+
+def library_object():
+    parser = configparser.ConfigParser({"scale": "1"})
+    return lambda: parser.getfloat("DEFAULT", "scale"), lambda v: parser.set("", "scale", str(v))
+
+
+def object_in_a_long_queue():
+    items = collections.deque(types.SimpleNamespace(scale=1.0) for _ in range(5000))
+    return lambda: items[4321].scale, lambda value: setattr(items[4321], "scale", value)
+
+
+def memoized_singleton():
+    settings = functools.cache(lambda: types.SimpleNamespace(scale=1.0))
+    return lambda: settings().scale, lambda value: setattr(settings(), "scale", value)
+
+
+def weakly_held():
+    config = Config()
+    reference = weakref.ref(config)
+    return lambda: reference().scale, config.change
+
+
+def imported_inside():
+    module = sys.modules["boat_test_settings"] = types.ModuleType("boat_test_settings")
+    module.scale = 1.0
+
+    def read():
+        from boat_test_settings import scale
+
+        return scale
+
+    return read, lambda value: setattr(module, "scale", value)
+
+
+def attribute_of_a_parameter():
+    parameter = Parameter(0.0)
+    parameter.scale = 1.0
+    return lambda: parameter.scale, lambda value: setattr(parameter, "scale", value)
+
+
+def large_array():
+    values = np.ones(1 << 20)
+    return lambda: float(values[123]), lambda value: values.__setitem__(123, value)
+
+
+def view_of_a_teacher():
+    teacher = Holder(scale=1.0)
+    return lambda: teacher.scale.data, lambda value: teacher.scale.set_data(Tensor(value))
+
+
+def value_that_the_loss_writes_too():
+    state = types.SimpleNamespace(calls=0)
+
+    def read():
+        state.calls += 1
+        return 2.0 if state.calls > 1000 else 1.0
+
+    return read, lambda value: setattr(state, "calls", 1000)
+
+
+@pytest.mark.filterwarnings("error::boat_ms.PerformanceWarning")
 @pytest.mark.parametrize(
     "source",
     [
         *(closure, a_global, attribute, shadowed_class_attribute, slot, dict_entry, new_dict_entry),
         *(long_list, numpy_array, rebound_tensor, assigned_parameter, parameter_given_new_data),
         *(parameter_read_on_the_host, option_of_a_stock_cell, forward_hook, train_mode),
+        *(subscripted_object, computed_attribute, *BY_REFLECTION, environment_variable),
+        *(library_object, object_in_a_long_queue, memoized_singleton, weakly_held, imported_inside),
+        *(attribute_of_a_parameter, large_array, view_of_a_teacher, value_that_the_loss_writes_too),
     ],
 )
 def test_a_change_is_followed_at_once(source):
@@ -136,12 +262,98 @@ def test_a_parameter_in_the_batch_keeps_its_gradient(mode):
     assert_right(outer, scaled(1), (DATA, outer.model.x), 1e-3)
 
 
-def test_a_change_out_of_sight_is_refused_until_recompile(monkeypatch):
-    monkeypatch.setenv("BOAT_TEST_SCALE", "1")
-    outer = build(lambda *args: float(os.environ["BOAT_TEST_SCALE"]) * quadratic(*args))
+def a_file(path):
+    path.write_text("1")
+    return lambda: float(path.read_text()), lambda value: path.write_text(str(value))
+
+
+def context_variable(path):
+    variable = contextvars.ContextVar("scale", default=1.0)
+    return lambda: variable.get(), variable.set
+
+
+def thread_local(path):
+    local = threading.local()
+    local.scale = 1.0
+    return lambda: local.scale, lambda value: setattr(local, "scale", value)
+
+
+def unseen_operation(path):
+    teacher = Holder(scale=1.0)
+    return lambda: teacher.scale.move_to("CPU"), lambda v: teacher.scale.set_data(Tensor(v))
+
+
+def rare_randomness(path):
+    chance = np.zeros(1)
+    return lambda: 1.0 + float(np.random.rand() < chance[0]), lambda value: chance.fill(1)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (a_file, "io.open"),
+        (context_variable, "ContextVar"),
+        (thread_local, "local is a _local"),
+        (unseen_operation, "makes a Tensor"),
+        (rare_randomness, "RandomState.rand"),
+    ],
+)
+def test_a_loss_that_reads_what_no_guard_sees_is_traced_at_every_step(source, reason, tmp_path):
+    read, change = source(tmp_path / "scale")
+    outer = build(lambda *args: read() * quadratic(*args))
+    with pytest.warns(boat.PerformanceWarning, match=f"every step.*{reason}") as caught:
+        for _ in range(3):
+            assert_right(outer, scaled(1))
+        change(2.0)
+        assert_right(outer, scaled(2))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::boat_ms.PerformanceWarning")
+def test_ordinary_code_is_not_traced_again(capsys):
+    logger, runs = logging.getLogger("boat_test"), []
+    options = argparse.Namespace(step=0, w_0=1.0, generator=np.random.default_rng())
+    Pair = collections.namedtuple("Pair", "gap weight")
+
+    def loss(batch, hyper, model):
+        runs.append(print(batch.shape))
+        logger.warning("%s", batch.shape)
+        assert isinstance([], collections.abc.Sequence)
+        weight = getattr(options, f"w_{len('')}") * Tensor.from_numpy(np.ones(3, "f"))
+        pair = Pair(model.w - batch, weight * hyper.x)
+        return 0.5 * functools.reduce(operator.mul, [pair.gap, *pair]).sum()
+
+    outer = build(loss, check=False)
+    assert_right(outer, scaled(1))
+    before = len(runs)
+    for options.step in range(1, 4):
+        assert_right(outer, scaled(1))
+    assert len(runs) == before
+
+
+def test_a_profiler_stays_on():
+    with cProfile.Profile():
+        before = sys.getprofile()
+        assert_right(build(quadratic, check=False), scaled(1))
+        assert sys.getprofile() is before
+
+
+@pytest.mark.parametrize("mode", ["compiled", "eager"])
+def test_a_replaced_parameter_is_an_error(mode):
+    outer = build(quadratic, mode=mode)
+    outer.hypergradient(DATA, None)
+    del outer.model.x
+    outer.model.x = Parameter(Tensor(W0, ms.float32), name="x")
+    with pytest.raises(boat.BoatError, match="'x' is being trained, but Holder no longer holds"):
+        outer.hypergradient(DATA, None)
+
+
+def test_a_change_that_the_guard_misses_is_refused_until_recompile():
+    options = argparse.Namespace(scale=1.0)
+    outer = build(lambda *args: float("{0.scale}".format(options)) * quadratic(*args))  # noqa: UP030, UP032
     for _ in range(3):
         assert_right(outer, scaled(1))
-    monkeypatch.setenv("BOAT_TEST_SCALE", "2")
+    options.scale = 2.0
     with pytest.raises(boat.SelfCheckError, match=r"outer\.recompile"):
         for _ in range(5):
             outer.hypergradient(DATA, None)
@@ -251,7 +463,7 @@ def test_a_global_that_only_shares_an_attribute_s_name_is_not_watched(monkeypatc
     for step in range(3):
         globals()["x"] = step
         outer.evaluate(DATA, None, steps=0)
-    assert len(runs) == 1
+    assert len(runs) == 2
 
 
 def test_a_loss_that_switches_modes_leaves_them_as_they_were():

@@ -1,6 +1,8 @@
 """Losses as users write them give the right gradient or a clear error, and disturb nothing."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -10,11 +12,12 @@ from pathlib import Path
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 from support.checked_problem import DATA, W0, X0, assert_right, build, quadratic, scaled
 from support.problems import Holder, flat, relative_error
 
 import boat_ms as boat
+from boat_ms._mindspore import capture
 
 MODES = pytest.mark.parametrize("mode", ["compiled", "eager"])
 
@@ -171,6 +174,50 @@ def test_a_write_to_a_parameter_is_refused(mode):
     np.testing.assert_array_equal(outer.inner.model.w.asnumpy(), W0.astype("f"))
 
 
+class Metered(Holder):
+    def __init__(self):
+        super().__init__(w=W0)
+        self.last = Parameter(Tensor(0.0), name="last", requires_grad=False)
+        self.count = Parameter(Tensor(0, ms.int32), name="count", requires_grad=False)
+
+    def construct(self):
+        self.last = self.w.sum()
+        ops.assign_add(self.count, Tensor(1, ms.int32))
+
+
+@MODES
+def test_a_loss_may_store_a_metric(mode):
+    outer = build(lambda b, h, m: m() or quadratic(b, h, m), model=(model := Metered()), mode=mode)
+    assert_right(outer, scaled(1), tolerance=1e-3)
+    assert (float(model.last), int(model.count)) == (0, 0)
+    outer.step(DATA, None)
+    assert float(model.last) == pytest.approx((W0 - 0.1 * X0 * (W0 - DATA)).sum())
+    assert int(model.count) == 2
+
+
+@MODES
+@pytest.mark.parametrize("first", [True, False])
+def test_a_loss_may_not_read_what_it_stores(mode, first):
+    def loss(batch, hyper, model):
+        before = model.last * 1
+        model()
+        return quadratic(batch, hyper, model) + (before if first else model.last)
+
+    with pytest.raises(boat.UnsupportedOperationError, match="writes to Parameter 'last'"):
+        build(loss, model=Metered(), mode=mode).step(DATA, None)
+
+
+@MODES
+def test_a_used_model_can_be_copied_and_pickled(mode):
+    outer = build(lambda b, h, m: m() or quadratic(b, h, m), model=(model := Metered()), mode=mode)
+    outer.step(DATA, None)
+    then = model.w.asnumpy().copy()
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    outer.step(DATA, None)
+    for other in copies:
+        np.testing.assert_array_equal(other.w.asnumpy(), then)
+
+
 def test_float16_parameters_are_refused_and_float16_arithmetic_works():
     model = nn.Dense(3, 1, dtype=ms.float16)
     with pytest.raises(boat.BoatError, match="float32"):
@@ -185,6 +232,7 @@ def test_float16_parameters_are_refused_and_float16_arithmetic_works():
     assert_right(outer, scaled(1), tolerance=5e-3)
 
 
+@pytest.mark.filterwarnings("ignore::boat_ms.PerformanceWarning")
 def test_pipelines_in_other_threads_do_not_enter_a_trace():
     rows = np.arange(8, dtype="f").reshape(8, 1)
     pipeline = ms.dataset.NumpySlicesDataset(rows, ["row"], shuffle=False)
@@ -203,6 +251,21 @@ def test_pipelines_in_other_threads_do_not_enter_a_trace():
 
     assert_right(build(loss, check=False), scaled(1))
     assert set(totals) == {(rows**2 + 1).sum()}
+
+
+def test_tensor_work_in_another_thread_goes_on_at_each_stage_of_a_trace(monkeypatch):
+    results, switch = [], capture.set_jit_context
+
+    def prefetch():
+        with ThreadPoolExecutor(1) as pool:
+            work = pool.submit(lambda: (Tensor(DATA, ms.float32) * 2).reshape(-1)[1:].asnumpy())
+            results.append(tuple(work.result()))
+
+    monkeypatch.setattr(
+        capture, "set_jit_context", lambda new: (prefetch(), switch(new), prefetch())
+    )
+    assert_right(build(quadratic, check=False), scaled(1))
+    assert set(results) == {(-4, 1)}
 
 
 ROWS = np.array([[1.0, 2, 3], [3, -2, 0], [0, 1, 5], [2, 2, -1]])

@@ -8,7 +8,6 @@ import pytest
 from mindspore import Tensor, nn, ops
 from support.checked_problem import DATA, W0, X0, assert_right, build, quadratic
 from support.engine import objective, parameter
-from support.problems import Holder
 
 import boat_ms as boat
 from boat_ms._engine.frontend.lowering import LOWERINGS
@@ -182,29 +181,6 @@ def test_a_replacement_serves_a_layer_that_leaves_mindspore():
 def test_a_bad_replacement_is_refused(args):
     with pytest.raises(TypeError, match="must be a"):
         boat.register_replacement(*args)
-
-
-def doubled(g):
-    return g * 2
-
-
-@pytest.mark.parametrize("kind", ["parameter", "tensor", "cell", "operation"])
-def test_a_hook_that_changes_a_gradient_is_refused(kind):
-    model, layer = Holder(w=W0), nn.Tanh()
-    if kind == "parameter":
-        model.w.register_hook(lambda g: g * 2)
-    elif kind == "cell":
-        layer.register_backward_hook(lambda cell, g, _: (g[0] * 2,))
-    elif kind == "operation":
-        layer = ops.InsertGradientOf(doubled)
-    else:
-
-        def layer(w):
-            (out := ops.tanh(w)).register_hook(lambda g: g * 2)
-            return out
-
-    with pytest.raises(boat.BoatError, match="hook"):
-        build(through(layer), model=model).step(DATA, None)
 
 
 def network(kind):

@@ -6,9 +6,8 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes
+from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes, write_error
 from boat_ms._mindspore import storage
-from boat_ms.errors import UnsupportedOperationError
 
 
 @substitutes(ops.BatchNorm)
@@ -35,26 +34,27 @@ def _batch_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state: An
     return original(kernel, x, scale, shift, *spares)
 
 
-def _refuse_write(target: Parameter) -> UnsupportedOperationError:
-    return UnsupportedOperationError(
-        f"The loss writes to Parameter {target.name!r}. A loss is evaluated many times for each "
-        "step, so it must change nothing. Move the write elsewhere, for example to a callback."
-    )
-
-
 @substitutes(ops.Assign, ops.AssignAdd, ops.AssignSub)
 def _assign(box: Sandbox, original: Original, op: Any, target: Any, *args: Any) -> Any:
     if isinstance(target, Parameter):
-        raise _refuse_write(target)
+        sign = {"Assign": 0, "AssignAdd": 1, "AssignSub": -1}[op.name]
+        now = box.statistics.get(id(target), (target, target))[1]
+        return box.store(target, now + sign * args[0] if sign else args[0])
     return original(op, target, *args)
 
 
 @substitutes(Parameter, method="set_data")
+def _set(
+    box: Sandbox, original: Original, target: Parameter, data: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return original(target, data, *args, **kwargs) if target.has_init else box.store(target, data)
+
+
 @substitutes(Parameter, method="__setitem__")
 def _write(box: Sandbox, original: Original, target: Parameter, *args: Any, **kwargs: Any) -> Any:
     if target.has_init:  # MindSpore is filling in a lazy initial value
         return original(target, *args, **kwargs)
-    raise _refuse_write(target)
+    raise write_error(target)
 
 
 @substitutes(Tensor, method="__setitem__")
@@ -65,7 +65,7 @@ def _write_view(box: Sandbox, original: Original, target: Tensor, *args: Any, **
     if address := storage.address(target):
         for parameter in box.viewed.values():
             if storage.address(parameter) == address:
-                raise _refuse_write(parameter)
+                raise write_error(parameter)
     return original(target, *args, **kwargs)
 
 
