@@ -2,6 +2,7 @@
 
 from boat_ms import callbacks, datasets, diagnostics, distributed, linalg, methods, plots, recipes
 from boat_ms._engine.frontend.sandbox import register_replacement
+from boat_ms._rules.proximal import L1, GroupLasso
 from boat_ms.boat_opt import Problem
 from boat_ms.callbacks import Callback
 from boat_ms.constraints import Box, Positive, Simplex
@@ -34,6 +35,7 @@ from boat_ms.methods import (
 from boat_ms.operation_registry import Operation_REGISTRY, get_registered_operation, register_class
 from boat_ms.optimizers._check import HypergradientCheck, check_hypergradient
 from boat_ms.optimizers._results import History, StepResult
+from boat_ms.optimizers._solvers import LBFGS, Solver
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.tasks import Tasks
@@ -43,6 +45,8 @@ __all__ = [
     "CG",
     "F2SA",
     "IMAML",
+    "L1",
+    "LBFGS",
     "MINRES",
     "SOBA",
     "AmIGO",
@@ -55,6 +59,7 @@ __all__ = [
     "FirstOrder",
     "Forward",
     "GradientFlowAnalyzer",
+    "GroupLasso",
     "History",
     "HypergradientCheck",
     "InnerOptimizer",
@@ -70,6 +75,7 @@ __all__ = [
     "Reptile",
     "SelfCheckError",
     "Simplex",
+    "Solver",
     "StepResult",
     "Tasks",
     "Unroll",

@@ -10,8 +10,8 @@ from numbers import Real
 from typing import Any
 
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import FLOAT, Node, Shape
-from boat_ms._engine.transforms.space import Space, cut, join
+from boat_ms._engine.ir.graph import FLOAT, Node
+from boat_ms._engine.transforms.space import Space
 from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError
 
@@ -20,7 +20,7 @@ __all__ = ["Box", "Positive", "Simplex"]
 
 class _Constraint(abc.ABC):
     @abc.abstractmethod
-    def _project(self, x: Node) -> Node:
+    def __call__(self, x: Node) -> Node:
         """The nearest point of the set."""
 
 
@@ -43,7 +43,7 @@ class Box(_Constraint):
         if self.low is not None and self.high is not None and self.low > self.high:
             raise BoatValueError(f"Box({self.low}, {self.high}) is empty. Swap the bounds.")
 
-    def _project(self, x: Node) -> Node:
+    def __call__(self, x: Node) -> Node:
         # Not maximum and minimum, which would turn a NaN into a bound.
         x = x if self.low is None else p.where(x < self.low, float(self.low), x)
         return x if self.high is None else p.where(x > self.high, float(self.high), x)
@@ -58,8 +58,8 @@ class Positive(_Constraint):
     def __post_init__(self) -> None:
         checks.number("Positive's minimum", self.minimum)
 
-    def _project(self, x: Node) -> Node:
-        return Box(self.minimum)._project(x)
+    def __call__(self, x: Node) -> Node:
+        return Box(self.minimum)(x)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Simplex(_Constraint):
     def __post_init__(self) -> None:
         checks.number("Simplex's total", self.total, positive=True)
 
-    def _project(self, x: Node) -> Node:
+    def __call__(self, x: Node) -> Node:
         rows = p.reshape(x, (-1, x.shape[-1] if x.ndim else 1))
         # A shift changes nothing, and keeps `total` from being lost in the rounding of large rows.
         rows = rows - p.stop_gradient(p.largest(rows, 1))
@@ -85,16 +85,10 @@ class Simplex(_Constraint):
         return p.reshape((rows - shift) * support, x.shape)
 
 
-#: For each parameter: its shape, and its constraint or None.
-_Layout = tuple[tuple[Shape, _Constraint | None], ...]
-
-
-def _layout(constraints: Any, space: Space, level: str) -> _Layout | None:
-    """A user's ``constraints`` option, checked. None if there are none."""
-    if constraints is None:
-        return None
-    if isinstance(constraints, _Constraint):
-        return tuple((shape, constraints) for shape in space.shapes)
+def projections(constraints: Any, space: Space, level: str) -> tuple[_Constraint | None, ...]:
+    """Internal: a user's ``constraints`` option, as a projection or None for each parameter."""
+    if isinstance(constraints, _Constraint | None):
+        return (constraints,) * len(space.shapes)
     usage = "Give one Box, Positive or Simplex for all parameters, or {parameter: constraint}."
     if not isinstance(constraints, Mapping):
         raise BoatTypeError(f"The {level} constraints are {constraints!r}. {usage}")
@@ -108,10 +102,4 @@ def _layout(constraints: Any, space: Space, level: str) -> _Layout | None:
                 f"is not a Parameter that the {level} optimizer holds. {usage}"
             )
         chosen[position] = constraint
-    return tuple(zip(space.shapes, chosen, strict=True)) if constraints else None
-
-
-def _project(flat: Node, *, layout: _Layout) -> Node:
-    parts = cut(flat, shapes=[shape for shape, _ in layout])
-    pairs = zip(parts, layout, strict=True)
-    return join(*(part if c is None else c._project(part) for part, (_, c) in pairs))
+    return tuple(chosen)

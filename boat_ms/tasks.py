@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from boat_ms._engine.frontend import batch as batches
+from boat_ms._support import tree
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 __all__ = ["Tasks"]
@@ -36,7 +37,8 @@ class Tasks(Sequence[Any]):
                 f"Tasks takes a list with one batch for each task, not {type(tasks).__name__}. "
                 "For arrays that already have a task axis, use Tasks.stacked."
             )
-        self._tasks = list(tasks)
+        # An iterator may refill one buffer for each task.
+        self._tasks = list(tasks if isinstance(tasks, Sequence) else map(batches.owned, tasks))
         self._whole: batches.FlatBatch | None = None
         self._count = len(self._tasks)
         if not self._count:
@@ -69,3 +71,22 @@ class Tasks(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"Tasks({self._count} tasks)"
+
+
+def stacked_batch(tasks: Tasks) -> batches.FlatBatch | None:
+    """Internal: the one batch that ``Tasks.stacked`` was given."""
+    return tasks._whole
+
+
+def map_tasks(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Internal: apply a function of a batch to it, or within each ``Tasks`` in it."""
+
+    def mapped(tasks: Tasks) -> Tasks:
+        whole = stacked_batch(tasks)
+        return (
+            Tasks([*map(function, tasks)])
+            if whole is None
+            else Tasks.stacked(function(whole.batch))
+        )
+
+    return tree.map(mapped, function(batch), Tasks)

@@ -17,7 +17,9 @@ class Layout:
 
     def __init__(self, x: Space, y: Space) -> None:
         self.x, self.y = x, y
-        self._own = [i for i, q in enumerate(x.parameters) if y.position(q) is None]
+        self._own = [
+            i for i, q in enumerate(x.parameters) if y.position(q) is None and x.position(q) == i
+        ]
         self.parameters = (*(x.parameters[i] for i in self._own), *y.parameters)
         #: The places of the inner parameters.
         self.inner = range(len(self._own), len(self.parameters))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from mindspore import Tensor
 
 from boat_ms._bilevel.eager import Audit, Eager
 from boat_ms._bilevel.layout import Layout
-from boat_ms._bilevel.objectives import Compiled, Retraced
+from boat_ms._bilevel.objectives import Compiled, Oracles, Retraced
 from boat_ms._engine.frontend.batch import FlatBatch, Stack
 from boat_ms._engine.frontend.trace import Trace, UserFunction
-from boat_ms._engine.ir import autodiff, random
-from boat_ms._engine.ir.graph import ordered
+from boat_ms._engine.ir import random
+from boat_ms._engine.ir.graph import INDEX
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms._engine.transforms.space import Space
@@ -22,9 +23,24 @@ from boat_ms._engine.transforms.traces import TraceCache
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods import Objective
 
+Batch = FlatBatch | Stack
+_MOST_GRAPHS = 128
+
+
+class Key(NamedTuple):
+    """Seeds the random draws of a loss."""
+
+    seed: tuple[int, ...]
+    #: The number of each task in the batch, so that its draws do not depend on its company.
+    tasks: Sequence[int] = (0,)
+
+    def streams(self) -> np.ndarray:
+        found: np.ndarray = random.fold(random.key(self.seed), np.array(self.tasks, INDEX)[:, None])
+        return found
+
 
 class Loss:
-    """A user's function, ready to be bound to batches. ``scalar`` says that it gives one number."""
+    """A user's function, ready to be bound to batches. It gives a "number", "vector" or "list"."""
 
     def __init__(
         self,
@@ -34,20 +50,22 @@ class Loss:
         x: Space,
         y: Space,
         name: str,
+        result: str = "number",
         *,
         batch_norm: str = "running",
-        scalar: bool = True,
         mode: str = "compiled",
         check: bool = True,
     ) -> None:
-        def loss(batch: Any) -> Tensor:
-            return _checked(call(batch, hyper, model), name, scalar)
+        def loss(batch: Any) -> Any:
+            value = call(batch, hyper, model)
+            return value if result == "list" else _checked(value, name, result == "number")
 
         self.call, self.name, self.layout = call, name, Layout(x, y)
         self.function = UserFunction(loss, self.layout.parameters, name, batch_norm)
         #: None in the eager mode.
         self.traces = TraceCache(self.function, check=check) if mode == "compiled" else None
         self._audit = Audit(check)
+        self._oracles: dict[Hashable, Oracles] = {}
 
     def forget(self) -> None:
         """Trace again at the next use."""
@@ -64,30 +82,29 @@ class Loss:
             trace.graph.others[: len(parts.data)]
         )
 
-    def bind(self, batch: FlatBatch | Stack, key: tuple[int, ...]) -> Objective:
-        """The objective on this batch. ``key`` seeds its random draws."""
-        words = random.key(key)
+    def bind(self, batch: Batch, key: Key) -> Objective:
+        """The objective on this batch."""
         parts = batch.first if isinstance(batch, Stack) else batch
         if self.traces is None:
-            return Eager(self.function, self.layout, parts, words, self._audit)
+            return Eager(self.function, self.layout, parts, key.streams()[0], self._audit)
         if (trace := self.traces.use(parts)) is None:
             lazy.interpret()
-            return Retraced(self.function, self.layout, parts, words)
-        tasks = batch.count if isinstance(batch, Stack) else 0
-        data = list(
-            map(lazy.per_task, batch.tensors)
-            if isinstance(batch, Stack)
-            else map(lazy.array, parts.tensors())
-        )
-        keys = Tensor(np.stack([random.fold(words, i) for i in range(tasks)])) if tasks else None
-
-        def check_curvature() -> None:
-            assert self.traces is not None
-            self.traces.check_curvature(trace, parts, self.layout.inner)
-
-        captured = [lazy.array(tensor) for tensor in trace.captured]
-        start = lazy.per_task(keys) if tasks else words
-        return Compiled(trace, self.layout, data, captured, start, 0, tasks, check_curvature)
+            return Retraced(self.function, self.layout, parts, key.streams()[0])
+        same = trace.graph, *trace.draws, *map(id, trace.statistics), bool(trace.reads)
+        if (oracles := self._oracles.get(same)) is None:
+            oracles = self._oracles[same] = Oracles(trace, self.layout)
+            if len(self._oracles) > _MOST_GRAPHS:
+                del self._oracles[next(iter(self._oracles))]
+        if not oracles.checked:
+            check = self.traces.check_curvature
+            oracles.check = functools.partial(check, trace, parts, self.layout.inner)
+        wrap: Any = lazy.per_task if isinstance(batch, Stack) else lazy.array
+        data = list(map(wrap, batch.tensors if isinstance(batch, Stack) else parts.data))
+        keys = []
+        if trace.draws:
+            streams = key.streams() if isinstance(batch, Stack) else key.streams()[0]
+            keys = [wrap(streams), wrap(random.fold(streams, 0))]
+        return Compiled(oracles, data, [lazy.array(tensor) for tensor in trace.captured], *keys)
 
     def outdated(self, parts: FlatBatch) -> Callable[[], bool]:
         """A guard on the Python values that the loss read."""
@@ -96,18 +113,11 @@ class Loss:
     def overwritten(self, parts: FlatBatch, x: Array, y: Array) -> Callable[[], bool]:
         """A guard on the Tensors that objectives which are bound already will read again."""
         if (trace := self._lookup(parts)) is None:
-            return _same_results(self.bind(parts, (0,)), x, y)
+            return _same_results(self.bind(parts, Key((0,))), x, y)
         read = [t for t in (*trace.captured, *parts.data) if isinstance(t, Tensor)]
         fixed = [t for t in read if not any(t is q for q in trace.statistics)]
         before = [(tensor, tensor.asnumpy().tobytes()) for tensor in fixed]
         return lambda: any(tensor.asnumpy().tobytes() != old for tensor, old in before)
-
-    def reads_outer(self, parts: FlatBatch) -> bool:
-        """Whether the loss may have a derivative in some outer parameter."""
-        if (trace := self._lookup(parts)) is None or trace.reads:
-            return True
-        output = trace.graph.output
-        return output in autodiff.varying(ordered([output]), self.layout.nodes(trace.graph)[0])
 
 
 def _checked(result: Any, name: str, scalar: bool) -> Tensor:

@@ -82,7 +82,7 @@ def differentiate(owner: Any, na: Sequence[Any], lower: Any, upper: Any) -> floa
     driver = _driver(owner, gm, na, steps)
     driver.holding = True
     if note is None:
-        return driver.step(lower, upper, driver.outer._iteration)
+        return driver.step(lower, upper, driver.outer.iteration)
     parameters = held(config, "lower")
     end = op_utils.stop_grads(parameters)
     _write(parameters, note.start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from mindspore import Parameter, nn
@@ -11,10 +11,11 @@ from mindspore.experimental import optim
 
 from boat_ms._compat import feeds, keys, translation, values
 from boat_ms._compat.builtin import Builtin
-from boat_ms._compat.levels import Inner, Outer
 from boat_ms._rules.families import family_of
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method
+from boat_ms.optimizers.inner import InnerOptimizer
+from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.tasks import Tasks
 
 #: Their schedules follow `current_iter`. PGDO's counts its own steps.
@@ -102,18 +103,19 @@ class Driver:
         ]
         #: Whether steps add the hypergradient to ``.grad`` and leave the upper parameters alone.
         self.holding = False
-        self.inner = inner = Inner(
+        self.inner = inner = InnerOptimizer(
             owner.ll_model,
             _native_loss(owner.ll_objective),
             optimizer(config, "lower"),
+            # NGD steps a copy of the optimizer, whose state it drops.
+            keep_optimizer_state="NGD" not in names or "DM" in names,
             **_options(config, "inner_options"),
         )
-        inner.forgets = "NGD" in names and "DM" not in names
         mixed = config.get("gda_loss") if "GDA" in names else None
         self._mixture = None if mixed is None else _native_mixture(mixed)
         self.set_steps(steps)
         self._translated = self._settings()
-        self.outer = Outer(
+        self.outer = OuterOptimizer(
             owner.ul_model,
             _native_loss(owner.ul_objective),
             optimizer(config, "upper"),
@@ -150,10 +152,8 @@ class Driver:
         """One outer iteration over tasks that all start from the lower model."""
         train, val = map(Tasks, zip(*(self._batches(*pair) for pair in pairs), strict=True))
         with self._prepared(iteration) as run:
-            several = self.outer.task_losses(train, val) if len(pairs) > 1 else nullcontext(None)
-            with several as each:
-                result = run(train, val)
-        return each or [result.outer_loss]
+            result = run(train, val)
+        return list(result.task_losses) or [result.outer_loss] * len(pairs)
 
     def losses(self, lower: Any, upper: Any) -> tuple[float, float]:
         """The lower and the upper loss at the present parameters."""
@@ -167,12 +167,12 @@ class Driver:
     def _prepared(self, iteration: int) -> Iterator[Callable[..., Any]]:
         outer, iteration = self.outer, values.count("current_iter", iteration)
         if (settings := self._settings()) != self._translated:
-            outer._method, self._translated = self._method(), settings
+            outer.method, self._translated = self._method(), settings
         if self._given is not None or self.names & _SCHEDULED:
-            outer._iteration = iteration
+            outer.iteration = iteration
         with self._chosen_only():
             yield outer.backward if self.holding else outer.step
-        outer._open = False  # what is held is the user's to apply
+        outer.skip_update()  # what is held is the user's to apply
 
     @contextmanager
     def _chosen_only(self) -> Iterator[None]:

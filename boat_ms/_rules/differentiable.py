@@ -28,6 +28,7 @@ class DifferentiableOptimizer:
             Adam, AdamW, RMSprop or Adagrad from ``experimental.optim``.
 
     Attributes:
+        stock: The optimizer.
         parameters: The optimizer's parameters.
         groups: Indices into ``parameters``, in the order in which the user gave the groups.
         start: The steps that the optimizer had taken, or 0 if it does not count them.
@@ -39,7 +40,7 @@ class DifferentiableOptimizer:
     def __init__(self, optimizer: Any) -> None:
         self._entry = entry_for(optimizer)
         warn_of_ignored_option(optimizer)
-        self._optimizer = optimizer
+        self.stock = optimizer
         family = family_of(optimizer)
         self._settings = Settings(family)
         self.parameters: list[Parameter] = family.parameters
@@ -64,13 +65,13 @@ class DifferentiableOptimizer:
     def initial(self, slot: str) -> list[np.ndarray]:
         """Return a copy of the stock optimizer's present value of a slot, per parameter."""
         if slot == "decay_mask":
-            flags = zip(self.parameters, self._optimizer.decay_flags, strict=True)
+            flags = zip(self.parameters, self.stock.decay_flags, strict=True)
             return [np.full_like(parameter.asnumpy(), flag) for parameter, flag in flags]
         if slot in ("eps_under", "eps_after"):
-            arrays, eps = [p.asnumpy() for p in self.parameters], self._optimizer.epsilon
+            arrays, eps = [p.asnumpy() for p in self.parameters], self.stock.epsilon
             after, under = (eps, 0) if slot == "eps_after" else (0, eps)
             return [np.where(eps_after_root(a), after, under).astype(a.dtype) for a in arrays]
-        return [np.array(p.asnumpy()) for p in getattr(self._optimizer, self._entry.slots[slot])]
+        return [np.array(p.asnumpy()) for p in getattr(self.stock, self._entry.slots[slot])]
 
     def settings(self, step: int) -> dict[str, float | tuple[float, ...]]:
         """Return the rule's ``h`` for the step after ``step`` finished ones.
@@ -107,7 +108,7 @@ class DifferentiableOptimizer:
         # An `nn` optimizer compiles its other options in, so they cannot change.
         options = self._options
         if not self._classic:
-            options = read_options(self._entry, self._optimizer, len(options))
+            options = read_options(self._entry, self.stock, len(options))
         if changed or options != self._options:
             self._options = options
             self._rebuild(self.rule)
@@ -170,6 +171,4 @@ class DifferentiableOptimizer:
         self._rebuild(replace(self.rule, **state["switches"]))
 
     def _rebuild(self, previous: Rule | None) -> None:
-        self._bound = BoundRule(
-            self._entry, self._optimizer, self._settings, self._options, previous
-        )
+        self._bound = BoundRule(self._entry, self.stock, self._settings, self._options, previous)

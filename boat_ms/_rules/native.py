@@ -185,6 +185,10 @@ class NativeOptimizer:
             self._settings.put(name, values)
         self._uncompiled = state["uncompiled"]
 
+    def state(self) -> list[Parameter]:
+        """Return the Parameters in which the optimizer keeps its own state."""
+        return list(self._state().values())
+
     def _kind(self) -> str:
         family = "nn" if isinstance(self._family, Classic) else "experimental.optim"
         return f"{self._title} ({', '.join([family, *self._family.switches()])})"

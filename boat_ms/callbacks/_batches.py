@@ -13,7 +13,7 @@ from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
 from boat_ms.callbacks._values import to_numpy
 from boat_ms.errors import BoatValueError, BoatWarning
-from boat_ms.tasks import Tasks
+from boat_ms.tasks import Tasks, stacked_batch
 
 __all__ = ["SanityCheck", "ToDevice"]
 
@@ -24,8 +24,8 @@ def _map_arrays(function: Callable[[Any, str], Any], batch: Any, where: str) -> 
         return function(batch, where)
     if isinstance(batch, Mapping):
         return {k: _map_arrays(function, item, f"{where}[{k!r}]") for k, item in batch.items()}
-    if isinstance(batch, Tasks) and batch._whole is not None:
-        return Tasks.stacked(_map_arrays(function, batch._whole.batch, where))
+    if isinstance(batch, Tasks) and (whole := stacked_batch(batch)) is not None:
+        return Tasks.stacked(_map_arrays(function, whole.batch, where))
     if isinstance(batch, list | tuple | Tasks):
         items = [_map_arrays(function, item, f"{where}[{i}]") for i, item in enumerate(batch)]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

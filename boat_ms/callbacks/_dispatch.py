@@ -77,6 +77,12 @@ class Hooks:
         """
         return bool(self._in_steps) and any(each._may_fire(step) for each in self._in_steps)
 
+    def may_intervene(self, step: int) -> bool:
+        """Return False if no callback runs between the gradient and the update of ``step``."""
+        return bool(self._before_update) and any(
+            each._may_fire(step) for each in self._before_update
+        )
+
     def may_read(self, metric: str) -> bool:
         """Return False if no callback could look at this metric, so it need not be computed."""
         return any(each._may_read(metric) for each in self.callbacks)
@@ -189,6 +195,10 @@ class Hooks:
         # Silent ones too, as all workers must pause on the same steps.
         self._in_steps = [
             each for each in callbacks if each._steers() or each._routes() & step_routes
+        ]
+        backward = {(e, Phase(self._level)) for e in (Event.BACKWARD_BEGIN, Event.BACKWARD_END)}
+        self._before_update = [
+            each for each in running if each._steers() or each._routes() & backward
         ]
         self._open_history()
 

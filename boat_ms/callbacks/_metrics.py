@@ -107,7 +107,8 @@ class Metrics(Callback):
     def _average(self, event: Event, phase: Phase, optimizer: Any) -> None:
         sums, self._sums = self._sums, {}
         if event is Event.EPOCH_END:
-            for name, (total, count) in optimizer._team.pooled(sums).items():
+            pooled = optimizer._lifecycle.communicator.pooled(sums)
+            for name, (total, count) in pooled.items():
                 optimizer.metrics[f"validation_{name}"] = total / count if count else math.nan
 
     def _evaluate(self, batch: Any, optimizer: Any) -> dict[str, tuple[float, float]]:

@@ -11,13 +11,13 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from boat_ms import distributed
-from boat_ms._bilevel.loss import Loss
-from boat_ms._engine.frontend.batch import FlatBatch, Stack, take_apart
+from boat_ms._bilevel.loss import Batch, Key, Loss
+from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms.distributed import _samples
 from boat_ms.distributed._channel import Channel, known_to_all
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
 from boat_ms.methods._objective import Objective
-from boat_ms.tasks import Tasks
+from boat_ms.tasks import Tasks, stacked_batch
 
 _NOTHING = contextlib.nullcontext()
 _CHECK_AT, _CHECK_EVERY = (1, 2, 8, 32), 200
@@ -69,7 +69,7 @@ class Communicator:
         """This worker's part of a batch."""
         return batch
 
-    def bind(self, loss: Loss, batch: FlatBatch | Stack, key: tuple[int, ...]) -> Objective:
+    def bind(self, loss: Loss, batch: Batch, key: Key) -> Objective:
         """The loss over all workers' samples."""
         return loss.bind(batch, key)
 
@@ -141,8 +141,8 @@ class _Workers(Communicator):
         if self.sharded:
             return batch
         tasks, rank, size = isinstance(batch, Tasks), self._channel.rank, self._channel.size
-        parts = batch._whole if tasks else take_apart(batch)
-        total = len(batch) if tasks else _samples.count(parts)
+        parts = stacked_batch(batch) if tasks else take_apart(batch)
+        total = len(batch) if tasks else _samples.count(parts)  # type: ignore[arg-type]
         # Everyone takes all of a tiny batch. A part of one sample could not be checked.
         if total < (size if tasks else 2 * size):
             return batch
@@ -152,11 +152,11 @@ class _Workers(Communicator):
         part = _samples.rows(parts, start, stop)
         return Tasks.stacked(part) if tasks else part
 
-    def bind(self, loss: Loss, batch: FlatBatch | Stack, key: tuple[int, ...]) -> Objective:
+    def bind(self, loss: Loss, batch: Batch, key: Key) -> Objective:
         assert isinstance(batch, FlatBatch)
         if not (count := _samples.count(batch)):
             raise BoatValueError("This worker's batch is empty. Give every worker a sample.")
-        own = loss.bind(batch, (*key, self._channel.rank))
+        own = loss.bind(batch, Key((*key.seed, self._channel.rank)))
         if self._checked is not None and id(loss) not in self._checked:
             try:
                 _samples.require_mean(loss.function, batch)
@@ -190,7 +190,7 @@ def _digest(arrays: Iterable[Any]) -> int:
 
 
 def communicator_for(parallel: Any) -> Communicator:
-    """The team that a user's ``parallel`` option asks for."""
+    """The communicator that a user's ``parallel`` option asks for."""
     if not isinstance(parallel, distributed.DataParallel | None):
         raise BoatTypeError(
             f"`parallel` must be a boat_ms.distributed.DataParallel(), not {parallel!r}."

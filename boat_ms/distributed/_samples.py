@@ -44,6 +44,9 @@ class Summed(Objective):
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
         return self._sum(f"a loss's {oracle}", self._own.evaluate(oracle, x, y, v))
 
+    def may_read_x(self) -> bool:
+        return self._own.may_read_x()
+
     def redrawn(self, index: int) -> Objective:
         return Summed(self._own.redrawn(index), self._weight, self._channel)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms.linalg._solution import TINY, Matvec, Solution, Status, unit
+from boat_ms.linalg._solution import TINY, Matvec, Solution, State, Status, is_set, unit
 
 _RUNNING = Status.MAX_STEPS.code
 # Below this squared relative residual float32 has only rounding left to follow.
@@ -37,16 +37,17 @@ def cg(
     if start is not None:
         v = xp.where(scale > 0, start / (scale + 1e-37), 0.0)
         r = r - matvec(v)
-    direction, squared, goal = r, xp.dot(r, r), xp.array(tol**2)
-    status, iterations, top = (xp.array(value) for value in (_RUNNING, 0.0, 0.0))
+    goal = xp.array(tol**2)
 
-    def finished() -> bool:
-        return bool(((squared.numpy() <= tol**2) | (status.numpy() != _RUNNING)).all())
+    def iterate(state: State, k: int) -> tuple[State, None]:
+        return _step(matvec(state[2]), *state, goal), None
 
-    for _ in xp.loop(steps, until=finished if tol else None):
-        v, r, direction, squared, status, iterations, top = _step(
-            matvec(direction), v, r, direction, squared, status, iterations, top, goal
-        )
+    def finished(state: State) -> Array:
+        return (state[3] <= goal) | (state[4] > _RUNNING)
+
+    state = (v, r, r, xp.dot(r, r), *map(xp.array, (_RUNNING, 0.0, 0.0)))
+    state, _ = xp.scan(iterate, state, steps, until=finished if is_set(tol) else None)
+    v, _, _, squared, status, iterations, top = state
     return Solution(v * scale, _verdict(status, squared, goal), xp.sqrt(squared), iterations, top)
 
 

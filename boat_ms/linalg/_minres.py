@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms.linalg._solution import TINY, Matvec, Solution, Status, unit
+from boat_ms.linalg._solution import TINY, Matvec, Solution, State, Status, is_set, unit
 
 _RUNNING = Status.MAX_STEPS.code
 # Below this relative residual float32 has only rounding left to follow.
@@ -30,17 +30,18 @@ def minres(matvec: Matvec, b: Array, *, steps: int, tol: float = 0.0) -> Solutio
         array([ 1. , -0.5], dtype=float32)
     """
     q, scale = unit(b)
-    v, residual, goal = xp.zeros_like(b), xp.norm(q), xp.array(max(tol, _EXHAUSTED))
-    status, iterations, top = (xp.array(value) for value in (_RUNNING, 0.0, 0.0))
-    recurrence = [*(xp.zeros_like(b) for _ in range(3)), *map(xp.array, (0.0, -1.0, 0.0, 0.0, 0.0))]
+    zero, goal = xp.zeros_like(b), xp.maximum(tol, _EXHAUSTED)
+    numbers = [xp.array(value) for value in (_RUNNING, 0.0, 0.0, 0.0, -1.0, 0.0, 0.0, 0.0)]
 
-    def finished() -> bool:
-        return bool(((residual.numpy() <= tol) | (status.numpy() != _RUNNING)).all())
+    def iterate(state: State, k: int) -> tuple[State, None]:
+        return _step(matvec(state[0]), goal, *state), None
 
-    for _ in xp.loop(steps, until=finished if tol else None):
-        q, v, residual, status, iterations, top, *recurrence = _step(
-            matvec(q), goal, q, v, residual, status, iterations, top, *recurrence
-        )
+    def finished(state: State) -> Array:
+        return (state[2] <= goal) | (xp.abs(state[3] - _RUNNING) > 0)
+
+    state = (q, zero, xp.norm(q), *numbers[:3], zero, zero, zero, *numbers[3:])
+    state, _ = xp.scan(iterate, state, steps, until=finished if is_set(tol) else None)
+    _, v, residual, status, iterations, top, *_ = state
     status = xp.where(residual <= goal, Status.CONVERGED.code, status)
     return Solution(v * scale, status, residual, iterations, top)
 

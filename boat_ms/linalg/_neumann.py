@@ -6,7 +6,7 @@ import numpy as np
 
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
-from boat_ms.linalg._solution import TINY, Matvec, Solution, Status, unit
+from boat_ms.linalg._solution import TINY, Matvec, Solution, State, Status, is_set, unit
 
 
 def largest_eigenvalue(matvec: Matvec, like: Array, *, steps: int = 10) -> Array:
@@ -18,9 +18,8 @@ def largest_eigenvalue(matvec: Matvec, like: Array, *, steps: int = 10) -> Array
         steps: The number of products with ``H``.
     """
     noise = np.random.default_rng(0).standard_normal(like.shape, np.float32)
-    v, length = unit(unit(like)[0] + unit(xp.array(noise))[0])
-    for _ in xp.loop(steps):
-        v, length = unit(matvec(v))
+    start = unit(unit(like)[0] + unit(xp.array(noise))[0])
+    (_, length), _ = xp.scan(lambda pair, k: (unit(matvec(pair[0])), None), start, steps)
     return length
 
 
@@ -45,16 +44,17 @@ def neumann(
         size = xp.where(estimate > 0, 1 / estimate, 0.0)
     else:
         size = xp.array(step_size)
-    total, squared, goal = term, xp.dot(term, term), xp.array(tol**2)
-    status, iterations, top = (xp.array(value) for value in (Status.MAX_STEPS.code, 0.0, 0.0))
+    goal = xp.array(tol**2)
 
-    def finished() -> bool:
-        return bool((squared.numpy() <= tol**2).all())
+    def iterate(state: State, k: int) -> tuple[State, None]:
+        return _step(matvec(state[0]), *state, size, goal), None
 
-    for _ in xp.loop(steps, until=finished if tol else None):
-        term, total, squared, status, iterations, top = _step(
-            matvec(term), term, total, squared, status, iterations, top, size, goal
-        )
+    def finished(state: State) -> Array:
+        return state[2] <= goal
+
+    state = (term, term, xp.dot(term, term), *map(xp.array, (Status.MAX_STEPS.code, 0.0, 0.0)))
+    state, _ = xp.scan(iterate, state, steps, until=finished if is_set(tol) else None)
+    _, total, squared, status, iterations, top = state
     status = xp.where(squared <= xp.maximum(goal, 1e-14), Status.CONVERGED.code, status)
     return Solution(total * (size * scale), status, xp.sqrt(squared), iterations, top)
 

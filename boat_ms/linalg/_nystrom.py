@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import Node
+from boat_ms._engine.ir.graph import INDEX, Node
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.loops import as_index
 from boat_ms.linalg._cg import cg
-from boat_ms.linalg._solution import Matvec, Solution, Status, unit
+from boat_ms.linalg._solution import Matvec, Solution, State, Status, unit
 
 
 def nystrom(
@@ -29,13 +30,22 @@ def nystrom(
         rho: Added to the diagonal.
         seed: ``S`` is ``numpy.random.default_rng(seed).choice(len(b), rank, replace=False)``.
     """
-    (size,), (b, scale) = b.shape, unit(b)
-    rank = min(rank, size)
-    columns = np.random.default_rng(seed).choice(size, rank, replace=False)
-    factor, status, top = _zeros(b, rows=rank), xp.array(Status.MAX_STEPS.code), xp.array(0.0)
-    for i in xp.loop(rank):
-        axis, row = _axis(np.int32(columns[i]), size=size), _axis(np.int32(i), size=rank)
-        factor, status, top = _extend(matvec(axis), axis, row, factor, status, top)
+    return on_columns(matvec, b, xp.array(draw_columns(b.shape[0], rank, seed)), rho)
+
+
+def draw_columns(size: int, rank: int, seed: int | Sequence[int]) -> np.ndarray:
+    return np.random.default_rng(seed).choice(size, min(rank, size), replace=False).astype(INDEX)
+
+
+def on_columns(matvec: Matvec, b: Array, columns: Array, rho: float) -> Solution:
+    (size,), (rank,), (b, scale) = b.shape, columns.shape, unit(b)
+
+    def extend(state: State, i: int) -> tuple[State, None]:
+        axis, row = _axes(columns, as_index(i), size=size)
+        return _extend(matvec(axis), axis, row, *state), None
+
+    start = _zeros(b, rows=rank), xp.array(Status.MAX_STEPS.code), xp.array(0.0)
+    (factor, status, top), _ = xp.scan(extend, start, rank)
     # The matrix has at most rank + 1 distinct eigenvalues; the further steps mend rounding.
     # Woodbury's formula would lose all of float32's digits to cancellation at a small rho.
     shift = xp.array(rho)
@@ -51,8 +61,8 @@ def _zeros(like: Node, *, rows: int) -> Node:
 
 
 @xp.staged
-def _axis(index: Node, *, size: int) -> Node:
-    return p.one_hot(index, size)
+def _axes(columns: Node, i: Node, *, size: int) -> tuple[Node, Node]:
+    return p.one_hot(p.take(columns, i, 0), size), p.one_hot(i, columns.size)
 
 
 @xp.staged

@@ -6,10 +6,13 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from boat_ms._engine.ir.graph import Node
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
+from boat_ms._support import tree
 
 Matvec = Callable[[Array], Array]
+State = tuple[Array, ...]
 
 #: Guards divisions. Its square is still a normal float32.
 TINY = 1e-18
@@ -45,6 +48,7 @@ class SolveInfo:
     iterations: int
 
 
+@tree.container
 @dataclass(frozen=True)
 class Solution:
     """The result of a solve, still on the device."""
@@ -63,6 +67,11 @@ class Solution:
         figures = (self.status, self.residual, self.iterations)
         code, residual, iterations = (float(array.numpy().max()) for array in figures)
         return SolveInfo(list(Status)[int(code)], residual, int(iterations))
+
+
+def is_set(option: object) -> bool:
+    """Whether a numeric option is not zero. In a compiled step, such an option is a node."""
+    return isinstance(option, Node) or bool(option)
 
 
 @xp.staged

@@ -1,15 +1,14 @@
 """Hypergradient methods, and what it takes to write one."""
 
-from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
+from boat_ms.methods import xp
 from boat_ms.methods._alto import ALTO
 from boat_ms.methods._amigo import AmIGO
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._boat_gaffo import BoatGAFFO
+from boat_ms.methods._cg import CG
 from boat_ms.methods._di import DI
 from boat_ms.methods._dm import DM
-from boat_ms.methods._dynamics import Iterate, Sensitivity
 from boat_ms.methods._f2sa import F2SA
 from boat_ms.methods._fd import FD
 from boat_ms.methods._first_order import FirstOrder
@@ -19,12 +18,15 @@ from boat_ms.methods._gda import GDA
 from boat_ms.methods._iad import IAD
 from boat_ms.methods._iga import IGA
 from boat_ms.methods._imaml import IMAML
-from boat_ms.methods._implicit import CG, Implicit, Neumann
+from boat_ms.methods._implicit import Implicit
+from boat_ms.methods._iterates import Iterate, Sensitivity
 from boat_ms.methods._meso import MESO
 from boat_ms.methods._minres import MINRES
+from boat_ms.methods._neumann import Neumann
 from boat_ms.methods._nystrom import Nystrom
 from boat_ms.methods._objective import Objective
 from boat_ms.methods._pgdo import PGDO
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._ptt import PTT
 from boat_ms.methods._registry import lookup, names, register
 from boat_ms.methods._reptile import Reptile
@@ -111,8 +113,3 @@ _BUILT_IN: dict[type[Method], tuple[str, ...]] = {
 for _cls, _aliases in _BUILT_IN.items():
     for _name in _cls.__name__, *_aliases:
         register(_cls, name=_name)
-
-
-def _default() -> Method:
-    """The method for users who name none: the only one that suits every setup, with no option."""
-    return Unroll()

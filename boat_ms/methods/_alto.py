@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass
@@ -31,7 +31,7 @@ class ALTO(Method):
             raise self.refuse("it would give the initialisation no gradient. Use FirstOrder.")
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        if not problem.iteration and not problem.has_direct_gradient():
+        if not problem.has_direct_gradient():
             raise self.refuse(
                 "the outer loss does not read the outer parameters, so their gradient would "
                 "always be zero. Use Unroll, CG or F2SA."

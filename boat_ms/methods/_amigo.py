@@ -9,9 +9,10 @@ from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg._solution import unit
 from boat_ms.methods._base import Estimate, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._implicit import CG, Implicit, differentiate, require_solver
+from boat_ms.methods._cg import CG
+from boat_ms.methods._implicit import Implicit, differentiate, require_solver
 from boat_ms.methods._nystrom import Nystrom
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass
@@ -35,7 +36,7 @@ class AmIGO(Implicit):
 
     solver: Implicit = field(default_factory=lambda: CG(5))
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require_solver(self, self.solver)
         if isinstance(self.solver, AmIGO):
             raise self.refuse("its solver is warm-started already. Give it CG or Neumann.")
@@ -46,7 +47,6 @@ class AmIGO(Implicit):
             )
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         super().check(setup)
         self.solver.check(setup)
 

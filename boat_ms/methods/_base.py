@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.errors import BoatValueError
 from boat_ms.linalg import Solution
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._dynamics import Iterate
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
 
 #: What a method carries from one outer step to the next. It goes into checkpoints.
 State = dict[str, Array]
@@ -42,6 +42,9 @@ class Setup:
     shared_size: int = 0
     outer_shapes: tuple[tuple[int, ...], ...] = ()
     inner_shapes: tuple[tuple[int, ...], ...] = ()
+    #: The inner level has a ``transform=``, and a ``prox=``.
+    transformed: bool = False
+    proximal: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,17 @@ class Method(abc.ABC):
     #: Whether :meth:`hypergradient` takes just the plain inner steps, all of them, from
     #: ``problem.start``. GDA, DI, PTT and IAD can wrap such a method.
     nested: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self._check_options()
+
+    def _check_options(self) -> None:
+        """Raise if an option is not valid, whatever the problem."""
+        return
+
+    def _real_steps(self, steps: int) -> int:
+        """How many inner steps a built-in method takes, so how many batches it draws."""
+        return steps
 
     def check(self, setup: Setup) -> None:
         """Raise, with the reason, if the options or the problem do not suit this method.

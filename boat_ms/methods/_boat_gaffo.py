@@ -10,8 +10,9 @@ from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._iad import paired
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of
 
 
 @dataclass(kw_only=True)
@@ -49,7 +50,7 @@ class BoatGAFFO(Method):
     sync: bool = True
     projection: Callable[..., Any] | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "gap_lambda")
         require.not_negative(self, "sigma")
         require.positive_or_none(self, "lr")
@@ -57,7 +58,6 @@ class BoatGAFFO(Method):
         require.function_or_none(self, "projection")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.fixed_rate(self, setup)
         if not setup.shared_size == setup.outer_size == setup.inner_size:
             paired(self, setup)
@@ -68,6 +68,9 @@ class BoatGAFFO(Method):
                 "`projection` sees one model, and Tasks have one each. Use the inner `constraints`."
             )
 
+    def _real_steps(self, steps: int) -> int:
+        return 0
+
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
         def project(y: Array) -> Array:
             y = problem.project(y)
@@ -75,7 +78,7 @@ class BoatGAFFO(Method):
 
         x, f, linked = problem.x, problem.f, problem.initialised_by_x()
         y = project(linked.start.y) if self.sync else problem.start.y
-        slope, rate = f.grad_y(x, y), self.lr or problem.learning_rate(problem.start)
+        slope, rate = f.grad_y(x, y), rate_of(self.lr, problem, problem.start)
         y = project(y - (xp.sign(slope) if self.sign else slope) * rate)
         base = f.grad_y(x, y)
         probe = f.grad_y(x, project(y + base * self.sigma))

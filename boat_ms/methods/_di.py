@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
-from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._dynamics import Sensitivity
-from boat_ms.methods._recorded import Recorded
-from boat_ms.methods._unroll import reverse
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._recorded import Recorded, Truncated, record
+from boat_ms.methods._unroll import Unroll
 from boat_ms.methods._wrapper import Wrapper
 
 
@@ -37,8 +36,8 @@ class DI(Wrapper):
     _: KW_ONLY
     lr: float = 0.1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_options(self) -> None:
+        super()._check_options()
         require.not_negative(self, "lr")
 
     def check(self, setup: Setup) -> None:
@@ -55,15 +54,21 @@ class DI(Wrapper):
         return self.method.dynamics(problem.restarted(state["start"]), state)
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        path = problem.trajectory()
+        end, path = record(problem)
         estimate = self.method.hypergradient(Recorded(problem, path), state)
         slope = estimate.start_grad
         if slope is None:
-            # PTT judges an earlier iterate.
-            last = next((k for k, p in enumerate(path) if p.y is estimate.at), problem.steps)
-            judged = Recorded(problem, path[: last + 1], varying=estimate.at is not None)
-            seed = Sensitivity(xp.zeros_like(problem.x), problem.F.grad_y(problem.x, path[last].y))
-            moves = [problem.move(point) for point in path[1 : last + 1]]
-            slope = reverse(judged, path[:last], moves, seed).y
+            judged = Recorded(problem, path, _stop(estimate, path))
+            slope = Unroll().hypergradient(judged, {}).start_grad
+        assert slope is not None
         start = problem.project(state["start"] - slope * self.lr)
-        return replace(estimate, state=estimate.state | {"start": start})
+        return replace(estimate, end=end, state=estimate.state | {"start": start})
+
+
+def _stop(estimate: Estimate, path: Any) -> Any:
+    """The step after which a method such as PTT has judged the solve, if not the last."""
+    if isinstance(estimate, Truncated):
+        return estimate.stop
+    if estimate.at is None:
+        return None
+    return next((k for k, point in enumerate(path, 1) if point.y is estimate.at), None)

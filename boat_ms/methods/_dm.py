@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
+from boat_ms.linalg._solution import is_set
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._gda import aggregate
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of, repeat
 
 #: The powers of the mixing weight in the rates of v and of x.
 _POWERS = {"s1": (2, 7), "s2": (1, 5), "s3": (0, 3)}
@@ -55,7 +59,7 @@ class DM(Method):
     line_search: bool = False
     loss: Callable[..., Any] | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.fraction(self, "mu")
         require.positive(self, "p", "eta")
         require.not_negative(self, "tau")
@@ -67,33 +71,35 @@ class DM(Method):
             raise self.refuse("`loss` and `strategy` concern the mixture with F. Set `mu` above 0.")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
 
     def initial_state(self, problem: Bilevel) -> State:
         return {"v": xp.zeros_like(problem.start.y)}
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, F, point, v = problem.x, problem.F, problem.start, state["v"]
-        m, e, a = self._schedule(problem.iteration + 1)
-        for k in xp.loop(problem.steps):
-            y, rate = point.y, (self.lr or problem.learning_rate(point)) * e
-            point = problem.step(point, loss=aggregate(problem, m, self.loss, k) if m else None)
+        x, F, (m, e, a) = problem.x, problem.F, self._schedule(problem.iteration + 1)
+
+        def body(point: Iterate, v: Array, k: int) -> tuple[Iterate, Array, Any]:
+            y, rate = point.y, rate_of(self.lr, problem, point) * e
+            mixed = aggregate(problem, m, self.loss, k) if is_set(self.mu) else None
+            point = problem.step(point, loss=mixed)
             old = point.at(y)  # the loss of this step, at the parameters before it
             free, hessian = problem.free_directions(old), problem.hessian(old)
-            used = free(v)
-            r = free(F.grad_y(x, y)) - hessian(used)
+            v = free(v)
+            r = free(F.grad_y(x, y)) - hessian(v)
             if self.line_search:
                 bend = xp.dot(r, hessian(r))
                 rate = xp.where(bend > 0, xp.dot(r, r) / bend, 0.0)
-            v = used + r * rate
-        grad = F.grad_x(x, y) - problem.stationary(old).cross(x, y, used)
-        return Estimate(grad * a, point, {"v": v})
+            return point, v + r * rate, (old, v)
+
+        end, v, (old, used) = repeat(problem, body, state["v"])
+        grad = F.grad_x(x, old.y) - problem.stationary(old).cross(x, old.y, used)
+        return Estimate(grad * a, end, {"v": v})
 
     def _schedule(self, n: int) -> tuple[float, float, float]:
         """The weight of F, and the factors on the rates of v and x."""
         slowing = n ** (-self.tau / 2)
-        if not self.mu:
+        if not is_set(self.mu):
             return 0.0, self.eta * slowing, 1.0 if self.line_search else slowing**2
         m, (i, j) = self.mu * n ** (-1 / self.p), _POWERS[self.strategy]
         return m, slowing * m**i, slowing**3 * m**j

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of
 
 
 @dataclass(kw_only=True)
@@ -36,7 +39,7 @@ class F2SA(Method):
     max_penalty: float = 1000.0
     lr: float | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "penalty", "max_penalty")
         require.not_negative(self, "growth")
         require.positive_or_none(self, "lr")
@@ -44,7 +47,6 @@ class F2SA(Method):
             raise self.refuse("`max_penalty` is below `penalty`. Raise it.")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
         require.rate_for_copy(self, setup, self.lr)
 
@@ -52,13 +54,15 @@ class F2SA(Method):
         return {"z": problem.start.y}
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, point, z = problem.x, problem.start, state["z"]
-        c = min(self.penalty + self.growth * problem.iteration, self.max_penalty)
-        penalised = problem.mixture(outer=1 / c)
-        for _ in xp.loop(problem.steps):
-            rate = self.lr or problem.learning_rate(point)
+        c = xp.minimum(self.penalty + self.growth * problem.iteration, self.max_penalty)
+        x, penalised = problem.x, problem.mixture(outer=1 / c)
+
+        def body(point: Iterate, z: Array, k: int) -> tuple[Iterate, Array, None]:
+            rate = rate_of(self.lr, problem, point)
             point = problem.step(point, loss=penalised)
-            f = problem.regularised()
-            z = problem.descend(f, z, lr=rate)
+            return point, problem.descend(problem.regularised(), z, lr=rate), None
+
+        point, z, _ = problem.scan(body, problem.start, state["z"])
+        f = problem.regularised()
         gap = f.grad_x(x, point.y) - f.grad_x(x, z)
         return Estimate(problem.F.grad_x(x, point.y) + gap * c, point, {"z": z})

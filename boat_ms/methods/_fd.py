@@ -9,9 +9,9 @@ from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg._solution import unit
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._dynamics import Sensitivity
+from boat_ms.methods._iterates import Sensitivity
 from boat_ms.methods._objective import Objective
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass(kw_only=True)
@@ -36,11 +36,10 @@ class FD(Method):
 
     nested: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "radius")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.inner_steps(self, setup)
         if setup.initialisation and setup.steps > 1:
             raise self.refuse(

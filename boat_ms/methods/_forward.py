@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._dynamics import Sensitivity
+from boat_ms.methods._iterates import Carried, Iterate, Point, Sensitivity
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass(kw_only=True)
@@ -36,11 +36,10 @@ class Forward(Method):
 
     nested: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.count(self, "max_size", 1)
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         if setup.outer_size > self.max_size:
             raise self.refuse(
                 f"it makes one pass for each of the {setup.outer_size} outer numbers. Use "
@@ -48,12 +47,14 @@ class Forward(Method):
             )
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, F, point = problem.x, problem.F, problem.start
+        def body(before: Iterate, tangents: Any, k: int) -> tuple[Iterate, Any, None]:
+            after = problem.step(before)
+            return after, [problem.push(before, problem.move(after), t) for t in tangents], None
+
+        x, F, names = problem.x, problem.F, Point.of(problem.start).slots
         axes = [xp.array(axis) for axis in np.eye(x.shape[0])]
-        tangents = [Sensitivity(axis, problem.to_inner(axis)) for axis in axes]
-        for _ in xp.loop(problem.steps):
-            before, point = point, problem.step(point)
-            tangents = [problem.push(before, problem.move(point), t) for t in tangents]
+        tangents = [Carried.of(Sensitivity(axis, problem.to_inner(axis)), names) for axis in axes]
+        point, tangents, _ = problem.scan(body, problem.start, tangents)
         slope = F.grad_y(x, point.y)
         indirect = xp.stack([xp.dot(slope, tangent.y) for tangent in tangents])
         return Estimate(F.grad_x(x, point.y) + indirect, point)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from boat_ms._engine.transforms import xp
-from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel, Reshape
+from boat_ms.methods._iterates import Iterate
 from boat_ms.methods._objective import Objective
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of, repeat
 from boat_ms.methods._terms import Linear, Quadratic
 
 
@@ -59,14 +60,13 @@ class GAFFO(Method):
     multiplier_lr: float = 0.1
     multiplier_bound: float = 100.0
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.function_or_none(self, "constraints")
         require.positive(self, "penalty", "gamma1", "gamma2", "multiplier_lr", "multiplier_bound")
         require.fraction(self, "power")
         require.positive_or_none(self, "lr")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
         require.rate_for_copy(self, setup, self.lr)
 
@@ -75,22 +75,23 @@ class GAFFO(Method):
         return {"z": y, "m": xp.zeros_like(self._bind(problem).value(problem.x, y))}
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, point, z, m = problem.x, problem.start, state["z"], state["m"]
-        c = self.penalty * (problem.iteration + 1) ** self.power
+        x, c = problem.x, self.penalty * (problem.iteration + 1) ** self.power
+        mixed = problem.mixture(outer=1 / c)
 
-        def plus(slope: Array) -> Reshape:
-            return lambda f: problem.mixture(outer=1 / c)(f) + Linear(slope)
-
-        for _ in xp.loop(problem.steps):
-            y, f, h, old = point.y, problem.regularised(), self._bind(problem), m
+        def body(point: Iterate, carry: Any, k: int) -> tuple[Iterate, Any, Any]:
+            y, f, h, (z, m) = point.y, problem.regularised(), self._bind(problem), carry
             proximal = f + Linear(h.grad_y(x, z, m)) + Quadratic(1 / self.gamma1, y)
-            z = problem.descend(proximal, z, lr=self.lr or problem.learning_rate(point))
+            z = problem.descend(proximal, z, lr=rate_of(self.lr, problem, point))
             best = xp.maximum(m + h.value(x, y) * self.gamma2, 0.0)
-            point = problem.step(point, loss=plus(h.grad_y(x, y, best) - (y - z) / self.gamma1))
-            m = m - ((best - m) / self.gamma2 - h.value(x, z)) * self.multiplier_lr
-            m = xp.minimum(xp.maximum(m, 0.0), self.multiplier_bound)
+            push = Linear(h.grad_y(x, y, best) - (y - z) / self.gamma1)
+            point = problem.step(point, loss=lambda f: mixed(f) + push)
+            new = m - ((best - m) / self.gamma2 - h.value(x, z)) * self.multiplier_lr
+            new = xp.minimum(xp.maximum(new, 0.0), self.multiplier_bound)
+            return point, (z, new), (y, f, h, best, m)
+
+        end, (z, m), (y, f, h, best, old) = repeat(problem, body, (state["z"], state["m"]))
         gap = f.grad_x(x, y) - f.grad_x(x, z) + h.grad_x(x, y, best) - h.grad_x(x, z, old)
-        return Estimate(problem.F.grad_x(x, y) / c + gap, point, {"z": z, "m": m})
+        return Estimate(problem.F.grad_x(x, y) / c + gap, end, {"z": z, "m": m})
 
     def _bind(self, problem: Bilevel) -> Objective:
         if self.constraints is None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import State
-from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._objective import Objective
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._wrapper import Wrapper
 
 
@@ -40,8 +40,8 @@ class GDA(Wrapper):
     decay: float | None = 0.9
     loss: Callable[..., Any] | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_options(self) -> None:
+        super()._check_options()
         require.fraction(self, "alpha")
         if self.decay is not None:
             require.positive(self, "decay")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from boat_ms.methods._base import Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._wrapper import Wrapper
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass(kw_only=True)
@@ -33,11 +33,10 @@ class IGA(Method):
 
     nested: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "damping")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.minimiser(self, setup)
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:

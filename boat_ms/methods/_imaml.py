@@ -9,9 +9,10 @@ from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._implicit import CG, Implicit, require_solver
+from boat_ms.methods._cg import CG
+from boat_ms.methods._implicit import Implicit, require_solver
 from boat_ms.methods._objective import Objective
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass(kw_only=True)
@@ -39,12 +40,11 @@ class IMAML(Method):
 
     nested: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "proximal")
         require_solver(self, self.solver)
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.initialisation(self, setup)
         self.solver.check(replace(setup, initialisation=False))
 
@@ -55,21 +55,21 @@ class IMAML(Method):
         return self.adaptation(problem)
 
     def adaptation(self, problem: Bilevel) -> Bilevel:
-        pull = self.proximal * _Distance(problem)
+        pull = _Distance(problem) * self.proximal
         return problem.reshaped(lambda f, k: f + pull)
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
         return self.solver.hypergradient(problem, state)
 
 
+@dataclass(frozen=True, eq=False)
 class _Distance(Objective):
     """``|y - x|^2 / 2`` over the parameters that are initialisations."""
 
-    def __init__(self, problem: Bilevel) -> None:
-        self._up, self._down = problem.to_outer, problem.to_inner
+    problem: Bilevel
 
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
-        up, down = self._up, self._down
+        up, down = self.problem.to_outer, self.problem.to_inner
         if v is not None:
             return down(up(v)) if oracle == "hvp" else -(up if oracle == "cross" else down)(v)
         offset = down(up(y) - x)

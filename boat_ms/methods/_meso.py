@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._objective import Objective
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of
 from boat_ms.methods._terms import Quadratic
 
 
@@ -45,13 +47,12 @@ class MESO(Method):
     proximal: float = 0.01
     lr: float | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "penalty", "proximal")
         require.fraction(self, "power")
         require.positive_or_none(self, "lr")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
         require.rate_for_copy(self, setup, self.lr)
 
@@ -59,17 +60,18 @@ class MESO(Method):
         return {"z": problem.start.y}
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, point, z, t = problem.x, problem.start, state["z"], problem.iteration
+        x, t = problem.x, problem.iteration
         # The step of y ends the paper's previous cycle.
-        before, c = (self.penalty * n**self.power for n in (max(t, 1), t + 1))
+        before, c = (self.penalty * n**self.power for n in (xp.maximum(t, 1), t + 1))
+        mixed = problem.mixture(outer=1 / before)
 
-        def penalised(f: Objective) -> Objective:
-            return problem.mixture(outer=1 / before)(f) + Quadratic(-self.proximal, z)
+        def body(point: Iterate, z: Array, k: int) -> tuple[Iterate, Array, None]:
+            rate = rate_of(self.lr, problem, point)
+            point = problem.step(point, loss=lambda f: mixed(f) + Quadratic(-self.proximal, z))
+            proximal = problem.regularised() + Quadratic(self.proximal, point.y)
+            return point, problem.descend(proximal, z, lr=rate), None
 
-        for _ in xp.loop(problem.steps):
-            rate = self.lr or problem.learning_rate(point)
-            point = problem.step(point, loss=penalised)
-            f = problem.regularised()
-            z = problem.descend(f + Quadratic(self.proximal, point.y), z, lr=rate)
+        point, z, _ = problem.scan(body, problem.start, state["z"])
+        f = problem.regularised()
         gap = f.grad_x(x, point.y) - f.grad_x(x, z)
         return Estimate(problem.F.grad_x(x, point.y) / c + gap, point, {"z": z})

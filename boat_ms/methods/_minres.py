@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass
 from boat_ms import linalg
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
-from boat_ms.methods._base import Setup
 from boat_ms.methods._implicit import Implicit
 
 
@@ -35,13 +34,9 @@ class MINRES(Implicit):
     _: KW_ONLY
     damping: float = 0.0
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.count(self, "steps", 1)
         require.not_negative(self, "tol", "damping")
-
-    def check(self, setup: Setup) -> None:
-        self.__post_init__()
-        super().check(setup)
 
     def solve(self, hessian: linalg.Matvec, b: Array) -> linalg.Solution:
         return linalg.minres(hessian, b, steps=self.steps, tol=self.tol)

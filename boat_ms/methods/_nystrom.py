@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 from boat_ms import linalg
 from boat_ms._engine.transforms.lazy import Array
+from boat_ms.linalg._nystrom import draw_columns, on_columns
 from boat_ms.methods import _requirements as require
-from boat_ms.methods._base import Setup
-from boat_ms.methods._bilevel import Bilevel
 from boat_ms.methods._implicit import Implicit, Solver
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass
@@ -37,17 +39,26 @@ class Nystrom(Implicit):
     rho: float = 0.01
     seed: int = 0
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.count(self, "rank", 1)
         require.positive(self, "rho")
         require.count(self, "seed")
-
-    def check(self, setup: Setup) -> None:
-        self.__post_init__()
-        super().check(setup)
 
     def solve(self, hessian: linalg.Matvec, b: Array, iteration: int = 0) -> linalg.Solution:
         return linalg.nystrom(hessian, b, rank=self.rank, rho=self.rho, seed=(self.seed, iteration))
 
     def _solver(self, problem: Bilevel) -> Solver:
-        return functools.partial(self.solve, iteration=problem.iteration)
+        if type(self).solve is not Nystrom.solve:
+            return functools.partial(self.solve, iteration=problem.iteration)
+        columns = problem.scheduled(_Columns(problem.start.y.shape[0], self.rank, self.seed))
+        return lambda hessian, b: on_columns(hessian, b, columns, self.rho)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    size: int
+    rank: int
+    seed: int
+
+    def __call__(self, iteration: int) -> np.ndarray:
+        return draw_columns(self.size, self.rank, (self.seed, iteration))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from boat_ms._engine.transforms.lazy import Array
+from boat_ms._support import tree
 
 #: By id of the Parameter: a running statistic and its value so far in this step.
 Statistics = dict[int, tuple[Any, Array]]
@@ -55,6 +57,14 @@ class Objective(abc.ABC):
         """BatchNorm's running statistics after one more real step from this point."""
         return so_far
 
+    def running_statistics(self) -> Statistics:
+        """The statistics that :meth:`statistics` moves, at their present values, if known."""
+        return {}
+
+    def may_read_x(self) -> bool:
+        """False if the loss is known to have no derivative in x."""
+        return True
+
     def __add__(self, other: Objective) -> Objective:
         return Blend([(None, self), (None, other)])
 
@@ -64,19 +74,20 @@ class Objective(abc.ABC):
     __mul__ = __rmul__
 
 
+@tree.container
+@dataclass(frozen=True, eq=False)
 class Blend(Objective):
     """A weighted sum of objectives; a weight of None is one. The first moves the statistics."""
 
-    def __init__(self, terms: Sequence[tuple[Any, Objective]]) -> None:
-        self._terms = terms
+    terms: Sequence[tuple[Any, Objective]]
 
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
-        parts = [(weight, term.evaluate(oracle, x, y, v)) for weight, term in self._terms]
+        parts = [(weight, term.evaluate(oracle, x, y, v)) for weight, term in self.terms]
         first, *rest = [part if weight is None else part * weight for weight, part in parts]
         return sum(rest, first)
 
     def redrawn(self, index: int) -> Objective:
-        return Blend([(weight, term.redrawn(index)) for weight, term in self._terms])
+        return Blend([(weight, term.redrawn(index)) for weight, term in self.terms])
 
     def statistics(self, x: Array, y: Array, so_far: Statistics) -> Statistics:
-        return self._terms[0][1].statistics(x, y, so_far)
+        return self.terms[0][1].statistics(x, y, so_far)

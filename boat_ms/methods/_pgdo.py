@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._terms import Linear
 
 
@@ -39,7 +40,7 @@ class PGDO(Method):
     lr: float | None = None
     ahead: bool = False
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.not_negative(self, "gamma_init", "gamma_max")
         require.count(self, "gamma_steps", 1)
         require.choice(self, "penalty", "difference", "gradient")
@@ -49,7 +50,6 @@ class PGDO(Method):
             raise self.refuse("with `gamma` always 0 it ignores the inner loss. Raise `gamma_max`.")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
         if self.penalty == "difference":
             require.rate_for_copy(self, setup, self.lr)
@@ -61,10 +61,13 @@ class PGDO(Method):
     def initial_state(self, problem: Bilevel) -> State:
         return {"z": problem.start.y}
 
+    def _real_steps(self, steps: int) -> int:
+        return 1 + steps * self.ahead
+
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        rise = max(self.gamma_max - self.gamma_init, 0.0)
-        gamma = self.gamma_init + rise * min(problem.iteration / self.gamma_steps, 1.0)
-        scale = 1 / max(gamma, 1.0)
+        rise = xp.maximum(self.gamma_max - self.gamma_init, 0.0)
+        gamma = self.gamma_init + rise * xp.minimum(problem.iteration / self.gamma_steps, 1.0)
+        scale = 1 / xp.maximum(gamma, 1.0)
         point = problem.solve() if self.ahead else problem.start
         x, y, z, f = problem.x, point.y, state["z"], problem.regularised()
         if self.penalty == "difference":

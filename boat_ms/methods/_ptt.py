@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import INDEX, Node
 from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.linalg import Solution
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Setup, State
-from boat_ms.methods._bilevel import Bilevel
-from boat_ms.methods._recorded import Recorded
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._recorded import Recorded, Truncated
 from boat_ms.methods._wrapper import Wrapper
 
 
@@ -39,21 +43,29 @@ class PTT(Wrapper):
         super().check(setup)
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        path, losses, worst = [problem.start], [], xp.array(-np.inf)
-        for _ in xp.loop(problem.steps):
-            path.append(problem.step(path[-1]))
-            losses.append(problem.F.value(problem.x, path[-1].y))
-            worst = xp.maximum(worst, losses[-1])
+        def body(point: Iterate, worst: Any, k: int) -> tuple[Iterate, Any, Iterate]:
+            after = problem.step(point)
+            loss = problem.F.value(problem.x, after.y)
+            return (
+                after,
+                (xp.maximum(loss, worst[0]), xp.where(loss > worst[0], k + 1, worst[1])),
+                after,
+            )
 
-        def ending_at(k: int) -> Estimate:
-            found = self.method.hypergradient(Recorded(problem, path[: k + 1], varying=True), state)
-            return replace(found, end=path[-1], at=path[k].y)
+        end, (_, stop), path = problem.scan(body, problem.start, (xp.array(-np.inf), xp.array(1.0)))
 
+        def ending_at(k: Any) -> Estimate:
+            found = self.method.hypergradient(Recorded(problem, path, k), state)
+            at = path[k - 1].y
+            return Truncated(found.grad, end, found.state, found.solve, at, found.start_grad, k)
+
+        if isinstance(stop, Node):
+            return ending_at(p.cast(stop, INDEX))
         # Tasks may differ in their worst step. Each takes the estimate for its own.
-        last, *earlier = np.unique(xp.stack(losses).numpy().argmax(-1) + 1)[::-1].tolist()
-        estimate = ending_at(last)
-        for k in earlier:
-            estimate = _choose(losses[k - 1] >= worst, ending_at(k), estimate)
+        first, *later = np.unique(stop.numpy()).astype(int).tolist()
+        estimate = ending_at(first)
+        for k in later:
+            estimate = _choose(stop >= k, ending_at(k), estimate)
             xp.flush()
         return estimate
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.methods._base import Method
+from boat_ms.methods._options import is_built_in
 
 M = TypeVar("M", bound=type[Method])
 
@@ -30,7 +31,7 @@ def register(cls: M, *, name: str | None = None) -> M:
     if not isinstance(name, str) or not name:
         raise BoatTypeError(f"A method's name must be a string that is not empty, not {name!r}.")
     held = _METHODS.get(name.lower(), (name, cls))[1]
-    if held is not cls and held.__module__.startswith("boat_ms."):
+    if held is not cls and is_built_in(held):
         raise BoatValueError(f"{name!r} is a built-in method. Register yours under another name.")
     _METHODS[name.lower()] = (name, cls)
     return cls

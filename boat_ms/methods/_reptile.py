@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass

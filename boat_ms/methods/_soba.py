@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from boat_ms._engine.transforms import xp
+from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._iterates import Iterate
+from boat_ms.methods._problem import Bilevel
+from boat_ms.methods._single_loop import rate_of, repeat
 
 
 @dataclass(kw_only=True)
@@ -32,24 +36,26 @@ class SOBA(Method):
 
     lr: float | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive_or_none(self, "lr")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
 
     def initial_state(self, problem: Bilevel) -> State:
         return {"v": xp.zeros_like(problem.start.y)}
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
-        x, F, point, v = problem.x, problem.F, problem.start, state["v"]
-        for _ in xp.loop(problem.steps):
-            y, rate = point.y, self.lr or problem.learning_rate(point)
+        x, F = problem.x, problem.F
+
+        def body(point: Iterate, v: Array, k: int) -> tuple[Iterate, Array, Any]:
+            y, rate = point.y, rate_of(self.lr, problem, point)
             point = problem.step(point)
             old = point.at(y)  # the batch of this step, at the parameters before it
             free = problem.free_directions(old)
-            used = free(v)
-            v = used + (free(F.grad_y(x, y)) - problem.hessian(old)(used)) * rate
-        grad = F.grad_x(x, y) - problem.stationary(old).cross(x, y, used)
-        return Estimate(grad, point, {"v": v})
+            v = free(v)
+            return point, v + (free(F.grad_y(x, y)) - problem.hessian(old)(v)) * rate, (old, v)
+
+        end, v, (old, used) = repeat(problem, body, state["v"])
+        grad = F.grad_x(x, old.y) - problem.stationary(old).cross(x, old.y, used)
+        return Estimate(grad, end, {"v": v})

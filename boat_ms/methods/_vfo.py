@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from boat_ms._engine.transforms import xp
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 
 
 @dataclass(kw_only=True)
@@ -34,14 +34,16 @@ class VFO(Method):
     barrier: str = "gradient"
     lr: float | None = None
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         require.positive(self, "eta")
         require.choice(self, "barrier", "gradient", "value")
         require.positive_or_none(self, "lr")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
+
+    def _real_steps(self, steps: int) -> int:
+        return 1
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
         x, y, F, f = problem.x, problem.start.y, problem.F, problem.regularised()

@@ -8,8 +8,9 @@ from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.methods import _requirements as require
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._iterates import Iterate
 from boat_ms.methods._objective import Objective
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._terms import Quadratic
 
 
@@ -50,7 +51,7 @@ class VSO(Method):
     offset: float = 0.1
     decay: float = 0.01
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         if self.steps is not None:
             require.count(self, "steps", 1)
         require.positive_or_none(self, "lr")
@@ -58,7 +59,6 @@ class VSO(Method):
         require.positive(self, "barrier", "offset")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         require.single_loop(self, setup)
         require.rate_for_copy(self, setup, self.lr)
 
@@ -78,15 +78,16 @@ class VSO(Method):
         def weight(f: Objective, y: Array) -> Array:
             return self.barrier * shrink / xp.maximum(room(f, y), slack * 0.1)
 
-        def barred(step_loss: Objective) -> Objective:
-            w = weight(problem.regularised(), point.y)
-            scale = 1 / (1 + w)
-            mixed = problem.mixture(inner=w * scale, outer=scale)(step_loss)
-            return mixed + Quadratic(scale * (self.outer_l2 * shrink))
+        def body(point: Iterate, carry: None, k: int) -> tuple[Iterate, None, None]:
+            def barred(step_loss: Objective) -> Objective:
+                w = weight(problem.regularised(), point.y)
+                scale = 1 / (1 + w)
+                mixed = problem.mixture(inner=w * scale, outer=scale)(step_loss)
+                return mixed + Quadratic(scale * (self.outer_l2 * shrink))
 
-        point = point.at(xp.where(room(f, point.y) > 0, point.y, z))
-        for _ in xp.loop(problem.steps):
-            point = problem.step(point, loss=barred)
+            return problem.step(point, loss=barred), None, None
+
+        point = problem.scan(body, point.at(xp.where(room(f, point.y) > 0, point.y, z)))[0]
         f, y = problem.regularised(), point.y
         gap = f.grad_x(x, y) - f.grad_x(x, z)
         return Estimate(problem.F.grad_x(x, y) + gap * weight(f, y), point, {"z": z})

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from boat_ms.errors import BoatTypeError
 from boat_ms.methods._base import Estimate, Method, Setup, State
-from boat_ms.methods._bilevel import Bilevel
+from boat_ms.methods._problem import Bilevel
 from boat_ms.methods._unroll import Unroll
 
 
@@ -19,7 +19,7 @@ class Wrapper(Method):
 
     nested: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _check_options(self) -> None:
         name, part = type(self).__name__, self.method
         if not isinstance(part, Method):
             raise BoatTypeError(f"{name} wraps a method object such as Unroll(), not {part!r}.")
@@ -39,7 +39,6 @@ class Wrapper(Method):
             raise self.refuse("DI and IAD both choose where the inner solve starts. Remove one.")
 
     def check(self, setup: Setup) -> None:
-        self.__post_init__()
         self.method.check(setup)
 
     def initial_state(self, problem: Bilevel) -> State:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._engine.transforms.space import Space
 from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, NonFiniteError
 from boat_ms.methods import IMAML, Forward, Unroll
+from boat_ms.optimizers._runner import Stage
 from boat_ms.optimizers.outer import OuterOptimizer
 
 # How far the entry that moves most goes, relative to the size of the outer parameters.
@@ -136,7 +138,11 @@ def check_hypergradient(
 
 
 def _aims_at_convergence(outer: OuterOptimizer) -> bool:
-    method, setup = outer.method, outer._setup(tasks=False)
+    return all(map(_converges, outer._core.stages))
+
+
+def _converges(stage: Stage) -> bool:
+    method, setup = stage.method, stage.link.setup(stage.level.steps, tasks=False)
     while hasattr(method, "method"):  # a wrapper
         method = method.method
     finite = isinstance(method, Unroll | Forward) or setup.initialisation or setup.learned_rate
@@ -168,7 +174,7 @@ class _Landscape:
         for q in self._parameters:
             part = x[start : (start := start + q.size)] if q.requires_grad else q.asnumpy()
             tensors.append(Tensor(np.array(part.reshape(q.shape), np.float32)))
-        with self._outer._space.holding(tensors):
+        with Space(self._parameters).holding(tensors):
             return float(self._outer.evaluate(*self._batches, steps=steps).mean())
 
     def difference(self, direction: np.ndarray, move: float, steps: int) -> _Slope:

@@ -6,32 +6,29 @@ import os
 import random
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms._engine.transforms import xp
-from boat_ms._engine.transforms.lazy import Array
+from boat_ms._bilevel.state import OuterState
+from boat_ms._engine.transforms import lazy
 from boat_ms._support import archive
 from boat_ms.errors import BoatWarning, CheckpointError
-from boat_ms.methods import Method
+from boat_ms.methods import Method, State
 from boat_ms.optimizers import _interrupts as interrupts
 from boat_ms.optimizers._data import Position, random_state, set_random_state
-from boat_ms.optimizers._fit import Progress
-from boat_ms.optimizers._level import unique_names
-
-if TYPE_CHECKING:
-    from boat_ms.optimizers.outer import OuterOptimizer
+from boat_ms.optimizers._level import every_parameter, unique_names
+from boat_ms.optimizers._outer_level import OuterLevel
+from boat_ms.optimizers._progress import Progress
+from boat_ms.optimizers._runner import Stage
 
 _REMEDY = "Nothing was loaded. Build the models and the optimizers as in the saved run."
 
 
-def _weights(outer: OuterOptimizer) -> dict[str, Parameter]:
-    """Every Parameter of both levels. The inner model's keep their names, for plain MindSpore."""
-    found: dict[int, Parameter] = {}
-    for level in outer.inner, outer:
-        found.update((id(q), q) for q in level._every_parameter())
+def _weights(outer: OuterLevel) -> dict[str, Parameter]:
+    """Every Parameter of all levels. The inner model's keep their names, for plain MindSpore."""
+    found = {id(q): q for each in reversed(outer.lifecycles) for q in every_parameter(each.view)}
     return dict(zip(unique_names(q.name for q in found.values()), found.values(), strict=True))
 
 
@@ -74,58 +71,54 @@ def _restore(method: Method, described: Mapping[str, Any]) -> None:
         _restore(getattr(method, name), part)
 
 
-def _problem(outer: OuterOptimizer) -> dict[str, Any]:
+def _problem(outer: OuterLevel, stage: Stage) -> dict[str, Any]:
     """What must be the same for the saved vectors to mean the same."""
     names = {id(q): name for name, q in _weights(outer).items()}
     return {
-        "outer parameters": [names[id(q)] for q in outer._space.parameters],
-        "inner parameters": [names[id(q)] for q in outer.inner._space.parameters],
-        "method": _kinds(_describe(outer.method)),
-        "warm_start": outer.inner.warm_start,
+        "outer parameters": [names[id(q)] for q in outer.space.parameters],
+        "inner parameters": [names[id(q)] for q in stage.level.spec.space.parameters],
+        "method": _kinds(_describe(stage.method)),
+        "warm_start": bool(stage.level.spec.warm_start),
     }
 
 
-def _to_host(arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
-    return {name: array.numpy() for name, array in arrays.items()}
+def _level(outer: OuterLevel, stage: Stage, state: State | None) -> dict[str, Any]:
+    return {
+        "problem": _problem(outer, stage),
+        "inner": stage.level.state_dict(),
+        "method": _describe(stage.method),
+        "method_state": None if state is None else {k: v.numpy() for k, v in state.items()},
+    }
 
 
-def _to_device(arrays: Mapping[str, np.ndarray]) -> dict[str, Array]:
-    return {name: xp.array(array) for name, array in arrays.items()}
+def _levels(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The last inner level's entries stand at the top of a checkpoint."""
+    return [*state.get("earlier_levels", ()), state]
 
 
-def save(outer: OuterOptimizer, path: str | os.PathLike[str]) -> None:
-    inner = outer.inner
-    state = {
-        "problem": _problem(outer),
-        "outer": {
-            "step_count": outer.step_count,
-            "epoch": outer.epoch,
-            "iteration": outer._iteration,
-            "optimizer": outer._stock.state_dict(),
-            "callbacks": outer._hooks.state_dict(),
-            "loss_replaced": outer._cost_fn is not outer._first_cost_fn,
-        },
-        "inner": {
-            "step_count": inner.step_count,
-            "steps": inner.steps,
-            "seed": inner._seed,
-            "solves": inner._solves,
-            "count": inner._count,
-            "slots": _to_host(inner._slots),
-            "origin": None if inner._origin is None else inner._origin.numpy(),
-            "optimizer": inner._mirror.state_dict(),
-            "callbacks": inner._hooks.state_dict(),
-            "loss_replaced": inner._cost_fn is not inner._first_cost_fn,
-        },
-        "method": _describe(outer.method),
-        "method_state": None if outer._state is None else _to_host(outer._state),
-        "progress": outer._progress.state_dict(),
+def save(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
+    pairs = zip(outer.stages, outer.state.methods, strict=True)
+    *earlier, last = (_level(outer, *pair) for pair in pairs)
+    own = {
+        "epoch": outer.lifecycle.view.epoch,
+        "iteration": outer.state.iteration,
+        "shapes": outer.state.shapes,
+        "optimizer": outer.optimizer.state_dict(),
+    }
+    state = last | {
+        "earlier_levels": earlier,
+        "outer": outer.lifecycle.state_dict() | own,
+        "progress": outer.progress.state_dict(),
         "random": random_state(),
     }
     archive.write(path, {name: q.asnumpy() for name, q in _weights(outer).items()}, state)
 
 
-def _check(outer: OuterOptimizer, weights: Mapping[str, np.ndarray], state: Any) -> None:
+def _check(outer: OuterLevel, weights: Mapping[str, np.ndarray], state: Any) -> None:
+    if len(levels := _levels(state)) != len(outer.stages):
+        raise CheckpointError(
+            f"The checkpoint has {len(levels)} inner levels, not {len(outer.stages)}. {_REMEDY}"
+        )
     own = _weights(outer)
     if odd := own.keys() ^ weights.keys():
         side = "this problem" if min(odd) in own else "the checkpoint"
@@ -137,17 +130,19 @@ def _check(outer: OuterOptimizer, weights: Mapping[str, np.ndarray], state: Any)
                 f"Parameter {name!r} is {now.dtype} {now.shape}, but {saved.dtype} {saved.shape} "
                 f"in the checkpoint. {_REMEDY}"
             )
-    for what, mine in _problem(outer).items():
-        if (theirs := state["problem"][what]) != mine:
-            raise CheckpointError(f"The checkpoint's {what}: {theirs}. Here: {mine}. {_REMEDY}")
-    _check_functions(outer.method, state["method"])
-    for level in outer, outer.inner:
-        level._driver.check_state_dict(state[level.level]["optimizer"])
-    for level in outer, outer.inner:
-        level._hooks.check_state_dict(state[level.level]["callbacks"])
-        if state[level.level]["loss_replaced"] and level._cost_fn is level._first_cost_fn:
+    for stage, saved_level in zip(outer.stages, levels, strict=True):
+        for what, mine in _problem(outer, stage).items():
+            if (theirs := saved_level["problem"][what]) != mine:
+                raise CheckpointError(f"The checkpoint's {what}: {theirs}. Here: {mine}. {_REMEDY}")
+        _check_functions(stage.method, saved_level["method"])
+        stage.level.spec.optimizer.check_state_dict(saved_level["inner"]["optimizer"])
+    outer.optimizer.check_state_dict(state["outer"]["optimizer"])
+    entries = state["outer"], *(level["inner"] for level in levels)
+    for lifecycle, entry in zip(outer.lifecycles, entries, strict=True):
+        lifecycle.hooks.check_state_dict(entry["callbacks"])
+        if entry["loss_replaced"] and lifecycle.cost_fn is lifecycle.first_cost_fn:
             warnings.warn(
-                f"A callback had replaced the {level.level} loss of the saved run, and a "
+                f"A callback had replaced the {lifecycle.view.level} loss of the saved run, and a "
                 "checkpoint holds no functions. To resume exactly, build the optimizer with "
                 "that loss.",
                 BoatWarning,
@@ -157,35 +152,32 @@ def _check(outer: OuterOptimizer, weights: Mapping[str, np.ndarray], state: Any)
     random.Random().setstate(state["random"][0])
 
 
-def load(outer: OuterOptimizer, path: str | os.PathLike[str]) -> None:
-    team = outer._team
-    with team.together("a checkpoint that was read"):
-        team.barrier("a checkpoint")  # the first worker may still be writing it
+def load(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
+    communicator = outer.lifecycle.communicator
+    with communicator.together("a checkpoint that was read"):
+        communicator.barrier("a checkpoint")  # the first worker may still be writing it
         weights, state = archive.read(path)
         try:
             _check(outer, weights, state)
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise CheckpointError(
                 f"{path} was not written by `outer.save`. Nothing was loaded."
             ) from error
-    inner, of_outer, of_inner = outer.inner, state["outer"], state["inner"]
+    own, states = state["outer"], []
     with interrupts.deferred():
         for name, parameter in _weights(outer).items():
             ops.assign(parameter, Tensor(np.array(weights[name])))
-        for level in outer, inner:
-            level._driver.load_state_dict(state[level.level]["optimizer"])
-            level._hooks.load_state_dict(state[level.level]["callbacks"])
-            level.step_count, level.epoch = state[level.level]["step_count"], of_outer["epoch"]
-        inner.steps, inner._count = of_inner["steps"], of_inner["count"]
-        inner._seed, inner._solves = of_inner["seed"], of_inner["solves"]
-        inner._slots = _to_device(of_inner["slots"])
-        inner._origin = None if of_inner["origin"] is None else xp.array(of_inner["origin"])
-        _restore(outer.method, state["method"])
-        outer._state = None if state["method_state"] is None else _to_device(state["method_state"])
-        outer._iteration = of_outer["iteration"]
-        outer._progress = Progress.from_state(state["progress"])
-        if team.first or not team.sharded:
+        outer.optimizer.load_state_dict(own["optimizer"])
+        outer.lifecycle.load(own, own["epoch"])
+        for stage, level in zip(outer.stages, _levels(state), strict=True):
+            stage.level.load(level["inner"], own["epoch"])
+            _restore(stage.method, level["method"])
+            arrays = level["method_state"]
+            states.append(arrays and {name: lazy.array(array) for name, array in arrays.items()})
+        outer.state = OuterState(tuple(states), own["iteration"], own.get("shapes", {}))
+        outer.progress = Progress.from_state(state["progress"])
+        if communicator.first or not communicator.sharded:
             set_random_state(state["random"])
         else:  # of the first worker's place in its own data, only the counts hold here
-            places = outer._progress.positions
+            places = outer.progress.positions
             places |= {name: Position(at.drawn, at.cuts) for name, at in places.items()}

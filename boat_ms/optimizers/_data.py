@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import mindspore.dataset as ds
 import numpy as np
 
-from boat_ms._engine.frontend.batch import is_data
+from boat_ms._engine.frontend.batch import is_data, owned
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.tasks import Tasks
+from boat_ms.tasks import Tasks, map_tasks
 
 _END = object()
 
@@ -152,7 +152,8 @@ class Stream:
 
     def _new_pass(self) -> Iterator[Any]:
         if not isinstance(self.data, ds.Dataset):
-            return iter(self.data)
+            # A loader may refill its buffers while a step still needs an earlier batch.
+            return iter(self.data) if self._plain else (map_tasks(owned, b) for b in self.data)
         # One iterator for all passes: under a seed, each new one would shuffle as the first did.
         if self._pipeline is None:
             self._pipeline = self.data.create_tuple_iterator(num_epochs=-1)

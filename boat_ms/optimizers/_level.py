@@ -5,21 +5,23 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms import constraints
-from boat_ms._engine.transforms.space import Space
 from boat_ms._rules import DifferentiableOptimizer, NativeOptimizer
 from boat_ms._support import checks
-from boat_ms.callbacks import Callback, CancelStep, Event, Phase
-from boat_ms.callbacks._dispatch import Hooks
+from boat_ms.callbacks import Callback, Event
 from boat_ms.distributed._communicator import Communicator
-from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError, NonFiniteError
+from boat_ms.errors import BoatRuntimeError, BoatValueError
+from boat_ms.optimizers import _interrupts as interrupts
+from boat_ms.optimizers import _nonfinite as nonfinite
+from boat_ms.optimizers._lifecycle import Lifecycle
 from boat_ms.utils import op_utils
+
+#: Writes what has been computed so far. It cannot fail.
+Commit = Callable[[], None]
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
@@ -34,6 +36,12 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return result
 
 
+def every_parameter(level: Level) -> list[Parameter]:
+    """The model's, frozen ones and statistics included, and then the optimizer's others."""
+    held = level.model.get_parameters() if hasattr(level.model, "get_parameters") else ()
+    return list({id(q): q for q in (*held, *level.trainable_variables())}.values())
+
+
 class Level(abc.ABC):
     """One level of a bilevel problem."""
 
@@ -46,14 +54,9 @@ class Level(abc.ABC):
         loss: Callable[..., Any],
         optimizer: Any,
         driver: DifferentiableOptimizer | NativeOptimizer,
-        constrained: Any,
         callbacks: Iterable[Any] | None,
-        team: Communicator,
+        communicator: Communicator,
     ) -> None:
-        if not callable(loss):
-            raise BoatTypeError(
-                f"The {self.level} loss must be a function of (batch, hyper, model), not {loss!r}."
-            )
         #: This level's Cell.
         self.model = model
         #: The stock MindSpore optimizer.
@@ -70,39 +73,32 @@ class Level(abc.ABC):
         self.batch: Any = None
         #: The gradients of the current step, once they are known.
         self.grads: list[Tensor] = []
-        self._cost_fn = self._first_cost_fn = loss
-        self._driver = driver
-        self._space = Space(driver.parameters)
-        self._constraints = constraints._layout(constrained, self._space, self.level)
         #: A unique name for each of :meth:`trainable_variables`.
         self.parameter_names = unique_names(q.name for q in driver.parameters)
-        self._phase = Phase(self.level)
-        self._team = team
-        self._hooks = Hooks(callbacks, self, first=team.first)
-        #: Whether a step has begun and not ended, and whether one of its calls is running.
-        self._open = self._running = False
-        self._require_trainable()
+        self._driver = driver
+        self._lifecycle = Lifecycle(self, loss, callbacks, communicator)
+        require_trainable(self)
 
     @property
     def callbacks(self) -> tuple[Callback, ...]:
         """This level's callbacks."""
-        return self._hooks.callbacks
+        return self._lifecycle.hooks.callbacks
 
     @property
     def callback_history(self) -> dict[str, list[Any]]:
         """What each callback's ``call`` has returned, by tag."""
-        return self._hooks.history
+        return self._lifecycle.hooks.history
 
     def trainable_variables(self) -> list[Parameter]:
         """The parameters that this level optimises: those that its MindSpore optimizer holds."""
-        return list(self._space.parameters)
+        return list(self._driver.parameters)
 
     def zero_grad(self) -> None:
         """Clear the ``.grad`` of this level's parameters, giving up a step that they began."""
-        for parameter in self._space.parameters:
+        for parameter in self._driver.parameters:
             parameter.grad = None
-        if self._open and not self._running:
-            self.step_count, self._open = self.step_count - 1, False
+        if self._lifecycle.open and not self._lifecycle.running:
+            self.step_count, self._lifecycle.open = self.step_count - 1, False
 
     def clip_grad_value(self, max_value: float) -> None:
         """Clamp every entry of every ``.grad`` to ``[-max_value, max_value]``."""
@@ -125,11 +121,9 @@ class Level(abc.ABC):
             raise BoatRuntimeError(
                 f"No {self.level} parameter has a gradient to apply. Call `backward` first."
             )
-        self._finite_norm()
-        held = [getattr(q, "grad", None) for q in self._space.parameters]
-        pairs = zip(self._space.parameters, held, strict=True)
-        with self._stepping(self.batch if self._open else None):
-            self._apply([ops.zeros_like(q) if grad is None else grad for q, grad in pairs])
+        grads, lifecycle = self._accumulated(), self._lifecycle
+        with lifecycle.stepping(self.batch if lifecycle.open else None):
+            self._finish(grads)
 
     def get_lr(self, group: int = 0) -> float:
         """The learning rate that the next step will use."""
@@ -162,93 +156,74 @@ class Level(abc.ABC):
     def _set(self, name: str, value: float, group: int | None) -> None:
         self._driver.set(name, value, group)
 
-    def _require_trainable(self) -> None:
-        if not any(q.requires_grad for q in self._space.parameters):
-            raise BoatValueError(
-                f"No {self.level} parameter is trainable: all that the {self.level} optimizer "
-                "holds are frozen. Unfreeze them with `op_utils.require_model_grad`."
-            )
-
-    def _every_parameter(self) -> list[Parameter]:
-        """The model's, frozen ones and statistics included, and then the optimizer's others."""
-        held = self.model.get_parameters() if hasattr(self.model, "get_parameters") else ()
-        return list({id(q): q for q in (*held, *self._space.parameters)}.values())
-
     def _with_grad(self) -> list[Parameter]:
-        return [q for q in self._space.parameters if getattr(q, "grad", None) is not None]
+        return [q for q in self._driver.parameters if getattr(q, "grad", None) is not None]
 
     def _finite_norm(self) -> float:
-        held = self._with_grad()
-        return self._require_finite([q.grad for q in held], [q.name for q in held], "gradient")
+        held, what = self._with_grad(), f"{self.level} gradient"
+        return nonfinite.joint_norm([q.grad for q in held], [q.name for q in held], what)
 
-    def _require_finite(self, grads: Sequence[Tensor], names: Sequence[str], what: str) -> float:
-        """The joint norm."""
-        norms = []
-        for grad, name in zip(grads, names, strict=True):
-            # Scaled, so that a large finite gradient can still be clipped.
-            top = float(ops.abs(grad).max()) if grad.size else 0.0
-            norms.append(top * float(op_utils.l2_reg([grad / (top or 1.0)])) ** 0.5)
-            if not math.isfinite(norms[-1]):
-                raise NonFiniteError(
-                    f"The {self.level} {what} of {name!r} is not finite. Nothing was changed."
-                )
-        return math.hypot(*norms)
-
-    def _emit(self, *events: Event) -> None:
-        for event in events:
-            self._hooks.emit(event, self._phase)
-
-    @contextlib.contextmanager
-    def _stepping(self, batch: Any) -> Iterator[None]:
-        """Begin a step, unless `backward` already has. One that fails does not count."""
-        if self._running:
-            raise BoatRuntimeError(
-                f"A callback began an {self.level} step within another. Steer the running one with "
-                "`update_grads`, or step from a loop of your own."
-            )
-        before, was_open = self.step_count, self._open
-        try:
-            self.batch, self._running = batch, True
-            with self._team.together("a step's end"):
-                if not was_open:
-                    self.step_count, self.metrics, self.grads, self._open = before + 1, {}, [], True
-                    self._emit(Event.STEP_BEGIN)
-                yield
-        except CancelStep:
-            self._open = False
-        except BaseException:
-            if self._open and not was_open:
-                self.step_count, self._open = before, False
-            raise
-        finally:
-            self._running = False
-
-    def _steer(self, grads: list[Tensor]) -> tuple[Any, list[Tensor], bool]:
-        self.grads = grads
-        cost_fn, self.grads, changed = self._hooks.steer(
-            cost_fn=self._cost_fn,
-            cost=self.metrics.get(f"{self.level}_loss"),
-            trainables=self._space.parameters,
-            grads=grads,
-        )
-        if changed:
-            self._require_finite(self.grads, self.parameter_names, "gradient from a callback")
-        return cost_fn, self.grads, changed
+    def _backward(self, batch: Any) -> None:
+        with self._lifecycle.stepping(batch), self._transaction():
+            grads, commit = self._gradients()
+            self._lifecycle.communicator.barrier(f"an {self.level} gradient")
+            with interrupts.deferred():
+                op_utils.update_tensor_grads(self._driver.parameters, grads)
+                commit()
 
     def _backward_step(
-        self, batches: Sequence[Any], clip: Callable[[float], Any] | None = None, bound: float = 0
-    ) -> Any:
-        checks.number("The bound to clip at", bound)  # before anything changes
+        self, batch: Any, clip: Callable[[float], Any] | None = None, bound: float = 0
+    ) -> None:
+        """Commit the gradient's side effects with the update, so that a failure changes nothing."""
+        checks.number("The bound to clip at", bound)
+        parameters = self._driver.parameters
+        before = [getattr(q, "grad", None) for q in parameters]
         self.zero_grad()
-        result = self.backward(*batches)
-        if self._open:  # a callback may have cancelled the step
-            if clip is not None:
-                clip(bound)
-            self.apply_gradients()
-        return result
+        try:
+            with self._lifecycle.stepping(batch), self._transaction():
+                grads, commit = self._gradients()
+                op_utils.update_tensor_grads(parameters, grads)
+                if clip is not None:
+                    clip(bound)
+                self._finish(self._accumulated(), commit, before.clear)
+        except BaseException:
+            for parameter, grad in zip(parameters, before, strict=False):
+                parameter.grad = grad
+            raise
 
-    backward: Callable[..., Any]
+    def _accumulated(self) -> list[Tensor]:
+        self._finite_norm()
+        held = [(q, getattr(q, "grad", None)) for q in self._driver.parameters]
+        return [ops.zeros_like(q) if grad is None else grad for q, grad in held]
+
+    def _finish(self, grads: list[Tensor], *commits: Commit, **known: Any) -> None:
+        """Let callbacks steer, update the parameters, and end the open step."""
+        lifecycle = self._lifecycle
+        cost_fn, grads, changed = lifecycle.steer(grads)
+        update = self._update(grads, **({} if changed else known))
+        lifecycle.communicator.barrier(f"an {self.level} update")
+        with interrupts.deferred():
+            for commit in update, *commits:
+                commit()
+            lifecycle.cost_fn, lifecycle.open = cost_fn, False
+        lifecycle.emit(Event.STEP_END)
 
     @abc.abstractmethod
-    def _apply(self, grads: list[Tensor]) -> None:
-        """Let callbacks steer, update the parameters, and end the open step."""
+    def _transaction(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes what inner callbacks changed, unless their solve is committed."""
+
+    @abc.abstractmethod
+    def _gradients(self) -> tuple[list[Tensor], Commit]:
+        """The gradients on ``self.batch``, shown to the callbacks."""
+
+    @abc.abstractmethod
+    def _update(self, grads: list[Tensor]) -> Commit:
+        """The update along these gradients. If it raises when it is made, it changes nothing."""
+
+
+def require_trainable(level: Level) -> None:
+    if not any(q.requires_grad for q in level.trainable_variables()):
+        raise BoatValueError(
+            f"No {level.level} parameter is trainable: all that the {level.level} optimizer "
+            "holds are frozen. Unfreeze them with `op_utils.require_model_grad`."
+        )

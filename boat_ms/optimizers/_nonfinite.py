@@ -1,30 +1,20 @@
-"""Finds where a NaN or an infinity arose. All but ``total`` stays out of an ordinary step."""
+"""Finds where a NaN or an infinity arose. None of it runs in an ordinary step."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.batch import FlatBatch, Stack
-from boat_ms._engine.transforms import lazy, xp
 from boat_ms.errors import NonFiniteError
-
-if TYPE_CHECKING:
-    from boat_ms.optimizers._level import Level
-    from boat_ms.optimizers.inner import InnerOptimizer
+from boat_ms.utils import op_utils
 
 LOWER_RATE = "Lower the inner learning rate."
 SINGULARITY = "Look for a logarithm, root or division of zero in the loss."
-
-
-@xp.staged
-def total(*vectors: Any) -> Any:
-    """A number that is finite only if all the entries are."""
-    first, *rest = [xp.sum(vector) for vector in vectors]
-    return sum(rest, first)
 
 
 def error(where: str, remedy: str) -> NonFiniteError:
@@ -35,13 +25,25 @@ def finite(tensor: Tensor) -> bool:
     return bool(np.isfinite(tensor.asnumpy()).all())
 
 
-def inspect_parameters(*levels: Level) -> None:
-    for level in levels:
-        for name, parameter in zip(level.parameter_names, level._space.parameters, strict=True):
+def joint_norm(grads: Sequence[Tensor], names: Sequence[str], what: str) -> float:
+    """The norm of all these gradients together, which must be finite."""
+    norms = []
+    for grad, name in zip(grads, names, strict=True):
+        # Scaled, so that a large finite gradient can still be clipped.
+        top = float(ops.abs(grad).max()) if grad.size else 0.0
+        norms.append(top * float(op_utils.l2_reg([grad / (top or 1.0)])) ** 0.5)
+        if not math.isfinite(norms[-1]):
+            raise NonFiniteError(f"The {what} of {name!r} is not finite. Nothing was changed.")
+    return math.hypot(*norms)
+
+
+def inspect_parameters(*optimizers: Any) -> None:
+    for each in optimizers:
+        for name, parameter in zip(each.parameter_names, each.trainable_variables(), strict=True):
             if not finite(parameter):
                 raise error(
-                    f"the {level.level} parameter {name!r} before this step",
-                    f"Load a checkpoint or reset it, and lower the {level.level} learning rate.",
+                    f"the {each.level} parameter {name!r} before this step",
+                    f"Load a checkpoint or reset it, and lower the {each.level} learning rate.",
                 )
 
 
@@ -61,13 +63,3 @@ def inspect_batches(name: str, batches: Iterable[FlatBatch | Stack]) -> None:
         tensors = batch.tensors if isinstance(batch, Stack) else batch.tensors()
         if any(np.isnan(tensor.asnumpy()).any() for tensor in tensors):
             raise error(f"the {name} batch", "Clean the data.")
-
-
-def inspect_solve(
-    inner: InnerOptimizer, batch: FlatBatch | Stack, steps: int, **options: Any
-) -> None:
-    """Run plain inner steps again, and raise at the first value that is not finite."""
-    inspect_parameters(inner)
-    inspect_batches("training", [batch])
-    lazy.interpret()
-    inner._solve(batch, real=False, careful=True, **options).run(steps)

@@ -19,6 +19,9 @@ class StepResult:
         solve: How the linear solve went, if the method has one.
         metrics: All figures by name, with those that callbacks added.
         cancelled: Whether a callback cancelled the step before it changed anything.
+        inner_residual: How far the inner parameters are from stationary: the norm of the inner
+            gradient there. It is known under an implicit method, and when a callback reads it.
+        task_losses: The outer loss of each of this worker's tasks.
     """
 
     step: int
@@ -27,6 +30,8 @@ class StepResult:
     solve: SolveInfo | None = None
     metrics: dict[str, float] = field(default_factory=dict, repr=False)
     cancelled: bool = False
+    inner_residual: float | None = None
+    task_losses: tuple[float, ...] = field(default=(), repr=False)
 
 
 class History(list[StepResult]):

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
-from boat_ms import constraints, methods
-from boat_ms._bilevel.loss import Loss
-from boat_ms._engine.frontend.batch import FlatBatch, take_apart
-from boat_ms._engine.transforms import lazy, xp
-from boat_ms._rules import NativeOptimizer, formulas
+from boat_ms._bilevel.spec import Link
+from boat_ms._engine.transforms.space import Space
+from boat_ms._rules import NativeOptimizer
 from boat_ms._support import checks
 from boat_ms.callbacks import Event
+from boat_ms.constraints import projections
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
-from boat_ms.methods import Method, Setup, State
+from boat_ms.methods import Method, Unroll, lookup
 from boat_ms.optimizers import _checkpoint as checkpoint
 from boat_ms.optimizers import _estimate as estimate
-from boat_ms.optimizers import _interrupts as interrupts
 from boat_ms.optimizers import _nonfinite as nonfinite
-from boat_ms.optimizers._fit import Fit, Progress
-from boat_ms.optimizers._level import Level
+from boat_ms.optimizers import _suitability as suitability
+from boat_ms.optimizers._fit import Fit
+from boat_ms.optimizers._inner_level import InnerLevel
+from boat_ms.optimizers._level import Commit, Level, every_parameter
+from boat_ms.optimizers._outer_level import Outcome, OuterLevel
 from boat_ms.optimizers._results import History, StepResult
+from boat_ms.optimizers._runner import Stage
 from boat_ms.optimizers.inner import InnerOptimizer
-from boat_ms.tasks import Tasks
-from boat_ms.utils import op_utils
+
+Methods = Method | str | Sequence[Method | str | None] | None
 
 
 class OuterOptimizer(Level):
@@ -43,9 +48,11 @@ class OuterOptimizer(Level):
         loss: ``loss(batch, hyper, model)``, in ordinary Python, giving one number.
         optimizer: Any MindSpore optimizer. The parameters that it holds are the outer variables.
         inner: The inner level. Its ``mode``, ``check``, ``batch_norm``, ``seed`` and ``parallel``
-            apply here too.
+            apply here too. A list gives several levels, which are solved in order: each loss may
+            read the models before it, the outer loss gets the last one, and a training batch is
+            a list with one for each level.
         method: How to get the hypergradient, such as :class:`Unroll` (the default) or
-            :class:`CG`, or the name of a registered method.
+            :class:`CG`, or the name of a registered method. A list has one for each inner level.
         callbacks: Callbacks for the outer steps.
         constraints: A :class:`Box`, :class:`Positive` or :class:`Simplex` for all outer
             parameters, or a dict from Parameter to one. Each step ends with a projection.
@@ -73,54 +80,74 @@ class OuterOptimizer(Level):
         hyper: Any,
         loss: Callable[..., Any],
         optimizer: Any,
-        inner: InnerOptimizer,
+        inner: InnerOptimizer | Sequence[InnerOptimizer],
         *,
-        method: Method | str | None = None,
+        method: Methods = None,
         callbacks: Iterable[Any] | None = None,
         constraints: Any = None,
     ) -> None:
-        if not isinstance(inner, InnerOptimizer):
-            raise BoatTypeError(f"`inner` must be a boat_ms.InnerOptimizer, not {inner!r}.")
-        method = methods._default() if method is None else method
-        method = methods.lookup(method)() if isinstance(method, str) else method
-        if not isinstance(method, Method):
-            raise BoatTypeError(f"`method` must be an object such as boat.CG(), not {method!r}.")
-        self._stock = NativeOptimizer(optimizer)
-        super().__init__(hyper, loss, optimizer, self._stock, constraints, callbacks, inner._team)
-        self._inner, self._method = inner, method
-        before = inner._hyper, inner._outer_space
-        try:
-            inner._attach(hyper, self._space)
-            method.check(self._setup(tasks=False))
-        except BaseException:
-            inner._attach(*before)
-            raise
-        self._team.align(self._every_parameter())
-        self._loss = self._compile(loss)
-        self._metrics: dict[Any, Loss] = {}
-        self._state: State | None = None
-        #: How many hypergradients have been used. Methods run their schedules by it.
-        self._iteration = 0
-        self._reaches = False
-        self._progress = Progress()
+        self._several = isinstance(inner, list | tuple)
+        levels = _levels(inner if isinstance(inner, list | tuple) else [inner])
+        native, communicator = NativeOptimizer(optimizer), levels[0].lifecycle.communicator
+        super().__init__(hyper, loss, optimizer, native, callbacks, communicator)
+        space = upstream = Space(native.parameters)
+        stages = []
+        for level, chosen in zip(levels, _methods(method, len(levels)), strict=True):
+            stages.append(Stage(level, Link(level.spec, hyper, upstream), chosen))
+            upstream = Space([*upstream.parameters, *level.spec.space.parameters])
+        suitability.require(stages, tasks=False)
+        constrained = projections(constraints, space, self.level)
+        self._core = OuterLevel(space, native, constrained, stages, self._lifecycle)
+        self._core.attach()
+        #: The present step's, once it is committed.
+        self._outcome: Outcome | None = None
+        communicator.align(every_parameter(self))
+
+    @property
+    def inners(self) -> tuple[InnerOptimizer, ...]:
+        """The inner levels, in the order in which they are solved."""
+        # One inner optimizer may serve several outer ones in turn, as when comparing methods.
+        self._core.attach()
+        return tuple(stage.level.lifecycle.view for stage in self._core.stages)
 
     @property
     def inner(self) -> InnerOptimizer:
-        """The inner level."""
-        # One inner optimizer may serve several outer ones in turn, as when comparing methods.
-        if self._inner._outer_space is not self._space:
-            self._inner._attach(self.model, self._space)
-        return self._inner
+        """The inner level; of several, the last."""
+        return self.inners[-1]
+
+    @property
+    def methods(self) -> tuple[Method, ...]:
+        """The hypergradient method of each inner level."""
+        return tuple(stage.method for stage in self._core.stages)
 
     @property
     def method(self) -> Method:
-        """The hypergradient method. Its options may be changed between steps."""
-        return self._method
+        """The (last) inner level's method. It or its options may be changed between steps."""
+        return self.methods[-1]
+
+    @method.setter
+    def method(self, method: Methods) -> None:
+        stages = self._core.stages
+        chosen = _methods(method, len(stages))
+        pairs = zip(stages, chosen, strict=True)
+        suitability.require([replace(stage, method=each) for stage, each in pairs], tasks=False)
+        for place, each in enumerate(chosen):
+            self._core.set_method(place, each)
+
+    @property
+    def iteration(self) -> int:
+        """How many hypergradients have been used. Methods run their schedules by it."""
+        return self._core.state.iteration
+
+    @iteration.setter
+    def iteration(self, value: int) -> None:
+        self._core.state = replace(self._core.state, iteration=checks.count("iteration", value))
 
     @property
     def epochs_done(self) -> int:
         """How many epochs of :meth:`fit` have ended, over the whole run."""
-        return self._progress.epochs_begun - (self._progress.epoch_steps is not None)
+        progress = self._core.progress
+        return progress.epochs_begun - (progress.epoch_steps is not None)
 
     def step(self, train_batch: Any, val_batch: Any) -> StepResult:
         """Solve the inner problem on one batch, and move the outer parameters once.
@@ -138,8 +165,9 @@ class OuterOptimizer(Level):
 
         It changes nothing, and fires no callback.
         """
-        with self._team.together("the end of `hypergradient`"):
-            return estimate.compute(self, train_batch, val_batch, real=False).grads
+        with self._lifecycle.communicator.together("the end of `hypergradient`"):
+            batches = self._batches(train_batch, val_batch)
+            return estimate.compute(self._core, batches, commit=False).grads
 
     def evaluate(
         self,
@@ -163,28 +191,17 @@ class OuterOptimizer(Level):
         Raises:
             NonFiniteError: A solve or a value met a NaN or an infinity.
         """
-        inner = self.inner
-        count = inner.steps if steps is None else checks.count("steps", steps)
-        judge = self._loss if metric is None else self._metric(metric)
-        values = np.empty(len(train_batch) if isinstance(train_batch, Tasks) else 1)
-        with inner._session():
-            for group in estimate.task_groups(self, train_batch, val_batch, judge, callbacks=False):
-                first = group.members[0]
-                solve = inner._solve(group.train, real=False, task=first)
-                F = judge.bind(group.val, inner._key(first, 1))
-                y = estimate.adapted(self, solve, F, group, count)
-                found = xp.stack([F.value(solve.x, y), nonfinite.total(y)])
-                del solve, y
-                if not nonfinite.finite(found.tensor()):
-                    nonfinite.inspect_parameters(self)
-                    nonfinite.inspect_solve(inner, group.train, count, task=first)
-                    nonfinite.inspect_batches("validation", [group.val])
-                    raise nonfinite.error(
-                        f"{judge.function.name} after the inner solve",
-                        f"{nonfinite.LOWER_RATE} {nonfinite.SINGULARITY}",
-                    )
-                values[group.members] = found.numpy()[..., 0]
-        return values
+        if not (metric is None or callable(metric)):
+            raise BoatTypeError(f"`metric` must be a function like the loss, not {metric!r}.")
+        core, count = self._core, None if steps is None else checks.count("steps", steps)
+        judge = core.loss if metric is None else core.stages[-1].compile(metric, "the metric")
+        return estimate.evaluate(core, self._batches(train_batch, val_batch), judge, count)
+
+    def losses(self, train_batch: Any, val_batch: Any) -> tuple[float, float]:
+        """The (last) inner loss and the outer loss as the parameters are, with no inner solve."""
+        core, batches = self._core, self._batches(train_batch, val_batch)
+        inner_loss = core.stages[-1].level.loss(core.stages[-1].link)
+        return core.value(inner_loss, batches[-2]), core.value(core.loss, batches[-1])
 
     def fit(
         self,
@@ -217,46 +234,40 @@ class OuterOptimizer(Level):
                 each draws its own, and a linear solve uses the last.
             progress: Show a progress bar.
         """
-        fit = Fit(self, train_data, val_data, validation, inner_batches)
+        fit = Fit(self._core, self._step, train_data, val_data, validation, inner_batches)
         return fit.run(steps, epochs, steps_per_epoch, progress)
 
     def backward(self, train_batch: Any, val_batch: Any) -> StepResult:
         """Advance the inner level as :meth:`step` does, and add the hypergradient to ``.grad``."""
-        outcome = None
-        with self._stepping((train_batch, val_batch)), self.inner._attempt():
-            found = self._estimate(None)
-            self._team.barrier("a hypergradient")
-            with interrupts.deferred():
-                op_utils.update_tensor_grads(self._space.parameters, found.grads)
-                self._commit_inner(outcome := found)
-        return self._result(outcome)
+        self._outcome = None
+        self._backward((train_batch, val_batch))
+        return self._result()
+
+    def skip_update(self) -> None:
+        """End the step that ``backward`` began, and leave ``.grad`` for other code to apply."""
+        self._lifecycle.open &= self._lifecycle.running
 
     def backward_step(self, train_batch: Any, val_batch: Any) -> StepResult:
-        """``zero_grad``, ``backward`` and ``apply_gradients``."""
-        result: StepResult = self._backward_step([train_batch, val_batch])
-        return result
+        """``zero_grad``, ``backward`` and ``apply_gradients``, all or nothing."""
+        return self._clipped_step((train_batch, val_batch))
 
     def backward_step_clip(self, train_batch: Any, val_batch: Any, max_value: float) -> StepResult:
         """``backward_step`` with ``clip_grad_value`` before the update."""
-        result: StepResult = self._backward_step(
-            [train_batch, val_batch], self.clip_grad_value, max_value
-        )
-        return result
+        return self._clipped_step((train_batch, val_batch), self.clip_grad_value, max_value)
 
     def backward_step_clip_norm(
         self, train_batch: Any, val_batch: Any, max_norm: float
     ) -> StepResult:
         """``backward_step`` with ``clip_grad_norm`` before the update."""
-        result: StepResult = self._backward_step(
-            [train_batch, val_batch], self.clip_grad_norm, max_norm
-        )
-        return result
+        return self._clipped_step((train_batch, val_batch), self.clip_grad_norm, max_norm)
 
     def recompile(self) -> None:
         """Trace the losses again at the next step, after a value that they read has changed."""
-        for loss in self._loss, self.inner._loss, self.inner._rate, *self._metrics.values():
-            if loss is not None:
-                loss.forget()
+        self._core.loss.forget()
+        for stage in self._core.stages:
+            stage.link.forget()
+            for function in stage.functions.values():
+                function.forget()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all that an exact resume needs. A kill at any moment leaves the old file whole.
@@ -265,8 +276,8 @@ class OuterOptimizer(Level):
         workers, only the first writes.
         """
         self._require_between_steps("saved")
-        if self._team.first:
-            checkpoint.save(self, path)
+        if self._lifecycle.communicator.first:
+            checkpoint.save(self._core, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what :meth:`save` wrote, into optimizers built as they were then.
@@ -275,78 +286,83 @@ class OuterOptimizer(Level):
             CheckpointError: The file is damaged, foreign or from another problem. Nothing changes.
         """
         self._require_between_steps("loaded")
-        if self._progress.fitting:
+        if self._core.progress.fitting:
             raise BoatRuntimeError(
                 "A checkpoint cannot be loaded while `fit` runs, as it holds a place in the data. "
                 "End the fit with CancelFit, load, and fit again."
             )
-        checkpoint.load(self, path)
+        checkpoint.load(self._core, path)
 
     def _require_between_steps(self, verb: str) -> None:
-        if self._open:
+        if self._lifecycle.open:
             raise BoatRuntimeError(
                 f"A checkpoint cannot be {verb} in the middle of an outer step. Do it when the "
                 "step ends, or after `apply_gradients` or `zero_grad`."
             )
 
+    def _batches(self, train: Any, val: Any) -> list[Any]:
+        """One for each inner level, and then the outer loss's."""
+        if not self._several:
+            return [train, val]
+        if not isinstance(train, list | tuple) or len(train) != len(self._core.stages):
+            raise BoatValueError(
+                f"There are {len(self._core.stages)} inner levels, so the training batch must be a "
+                "list with one batch for each."
+            )
+        return [*train, val]
+
     def _step(
-        self, train: Any, val: Any, more: Callable[[], Any] | None, record: Callable[[Any], None]
+        self,
+        train: Any,
+        val: Any,
+        next_batch: Callable[[], Any] | None,
+        record: Callable[[Any], None],
     ) -> None:
         """Take a step, and ``record`` its result even if a callback then ends the fit."""
-        outcome, before = None, self._iteration
+        self._outcome = None
         try:
-            with self._stepping((train, val)), self.inner._attempt():
-                outcome = self._estimate(more)
-                self._apply(outcome.grads, outcome)
-        finally:
-            if taken := self._iteration != before:
-                record(self._result(outcome))
-        if not taken:
-            record(self._result(None))
+            with self._lifecycle.stepping((train, val)), self._transaction():
+                outcome = self._estimate(next_batch)
+                self._finish(outcome.grads, lambda: self._commit(outcome), outcome=outcome)
+        except BaseException:
+            if self._outcome is not None:
+                record(self._result())
+            raise
+        record(self._result())
 
-    def _estimate(self, more: Callable[[], Any] | None) -> estimate.Outcome:
-        self._emit(Event.LOSS_BEGIN)
-        outcome = estimate.compute(self, *self.batch, real=True, more=more)
+    def _clipped_step(self, batches: Any, *clipping: Any) -> StepResult:
+        self._outcome = None
+        self._backward_step(batches, *clipping)
+        return self._result()
+
+    def _transaction(self) -> contextlib.AbstractContextManager[None]:
+        return self._core.transaction()
+
+    def _estimate(self, next_batch: Callable[[], Any] | None) -> Outcome:
+        self._lifecycle.emit(Event.LOSS_BEGIN)
+        batches = self._batches(*self.batch)
+        outcome = estimate.compute(self._core, batches, commit=True, next_batch=next_batch)
         self.metrics.update(outcome.metrics)
-        self._emit(Event.BACKWARD_BEGIN)
-        self.grads = outcome.grads
-        self._emit(Event.BACKWARD_END)
+        self._lifecycle.show(outcome.grads)
         return outcome
 
-    def _apply(self, grads: list[Tensor], outcome: estimate.Outcome | None = None) -> None:
-        cost_fn, grads, _ = self._steer(grads)
+    def _gradients(self) -> tuple[list[Tensor], Commit]:
+        outcome = self._estimate(None)
+        return outcome.grads, lambda: self._commit(outcome)
+
+    def _update(self, grads: list[Tensor], outcome: Outcome | None = None) -> Commit:
+        core = self._core
         if outcome is None or outcome.huge:
             nonfinite.inspect_squares(self.parameter_names, grads)
-        self._team.barrier("an outer update")
-        frozen = [(q, q * 1) for q in self._space.parameters if not q.requires_grad]
-        with interrupts.deferred():
-            self._stock.apply(grads)
-            if self._constraints is not None:
-                self._project()
-            for parameter, value in frozen:  # momentum and decay would move them
-                ops.assign(parameter, value)
-            if outcome is not None:
-                self._commit_inner(outcome)
-            if cost_fn is not self._cost_fn:
-                self._cost_fn, self._loss = cost_fn, self._compile(cost_fn)
-            self._progress.step_taken(self.metrics)
-            self._open = False
-        self._emit(Event.STEP_END)
+        updated = outcome.updated if outcome and core.is_current(outcome) else core.prepare(grads)
+        return functools.partial(core.update, grads, updated)
 
-    def _project(self) -> None:
-        with self.inner._session():
-            x = lazy.apply(constraints._project, self._space.read(), layout=self._constraints)
-            self._space.write(self._space.tensors(x))
+    def _commit(self, outcome: Outcome) -> None:
+        self._core.commit(outcome)
+        self._outcome = outcome
 
-    def _commit_inner(self, outcome: estimate.Outcome) -> None:
-        if outcome.inner is None:
-            self.inner._solves += 1
-        else:
-            self.inner._commit(outcome.inner, initialisation=False)
-            self._state = outcome.state
-        self._iteration += 1
-
-    def _result(self, outcome: estimate.Outcome | None) -> StepResult:
+    def _result(self) -> StepResult:
+        outcome, self._outcome = self._outcome, None
         return StepResult(
             self.step_count,
             self.metrics.get("outer_loss", math.nan),
@@ -354,50 +370,34 @@ class OuterOptimizer(Level):
             None if outcome is None else outcome.solve,
             self.metrics,
             cancelled=outcome is None,
+            inner_residual=self.metrics.get("inner_residual"),
+            task_losses=() if outcome is None else tuple(outcome.losses),
         )
 
-    def _compile(self, loss: Callable[..., Any]) -> Loss:
-        return self.inner._compile(loss, "the outer loss")
 
-    def _metric(self, metric: Callable[..., Any]) -> Loss:
-        if not callable(metric):
-            raise BoatTypeError(f"`metric` must be a function like the loss, not {metric!r}.")
-        if metric not in self._metrics:
-            if len(self._metrics) >= 8:
-                self._metrics.clear()
-            self._metrics[metric] = self.inner._compile(metric, "the metric")
-        return self._metrics[metric]
-
-    def _setup(self, *, tasks: bool) -> Setup:
-        inner = self.inner
-        rule = inner._mirror.rule
-        return Setup(
-            steps=inner.steps,
-            warm_start=inner.warm_start,
-            initialisation=any(at is not None for at in inner._shared),
-            learned_rate=inner._rate is not None,
-            constrained=inner._constraints is not None,
-            decoupled_decay=rule.decay and getattr(rule, "decoupled", False),
-            tasks=tasks,
-            outer_size=self._space.size,
-            inner_size=inner._space.size,
-            adaptive=type(rule) is not formulas.SGD,
-            shared_size=sum(
-                math.prod(self._space.shapes[at]) for at in inner._shared if at is not None
-            ),
-            outer_shapes=self._space.shapes,
-            inner_shapes=inner._space.shapes,
+def _levels(inners: Sequence[Any]) -> list[InnerLevel]:
+    if not inners or not all(isinstance(inner, InnerOptimizer) for inner in inners):
+        given = inners[0] if len(inners) == 1 else inners
+        raise BoatTypeError(
+            f"`inner` must be a boat_ms.InnerOptimizer or a list of them, not {given!r}."
         )
+    if len(set(map(id, inners))) < len(inners):
+        raise BoatValueError("`inner` lists one optimizer twice. Build one for each level.")
+    levels = [inner._core for inner in inners]
+    teams = [level.lifecycle.communicator for level in levels]
+    if len({(team.several, team.sharded) for team in teams}) > 1:
+        raise BoatValueError("The inner levels differ in `parallel`. Give them all the same.")
+    return levels
 
-    def _require_reach(self, used: dict[Loss, FlatBatch]) -> None:
-        """Refuse, once, a problem whose hypergradient is zero whatever the data."""
-        inner = self.inner
-        if not self._reaches and all(at is None for at in inner._shared):
-            uses = [*used.items(), (inner._rate, take_apart(None))]
-            if not any(loss is not None and loss.reads_outer(batch) for loss, batch in uses):
-                raise BoatValueError(
-                    f"No outer parameter reaches either loss: {self.parameter_names} are not used, "
-                    "or only where no gradient flows. Read them in a loss, through its `hyper` "
-                    "argument. To learn a rate, pass `learning_rate=` to the InnerOptimizer."
-                )
-        self._reaches = True
+
+def _methods(given: Any, count: int) -> list[Method]:
+    listed = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(listed) != count:
+        raise BoatValueError(
+            f"There are {len(listed)} methods for {count} inner levels. Give one, or one for each."
+        )
+    found = [Unroll() if m is None else lookup(m)() if isinstance(m, str) else m for m in listed]
+    for method in found:
+        if not isinstance(method, Method):
+            raise BoatTypeError(f"`method` must be an object such as boat.CG(), not {method!r}.")
+    return found

@@ -44,7 +44,7 @@ class Recipe(OuterOptimizer):
         if self._mode_checked:
             return
         self._mode_checked = True
-        if (layer := idle_layer(self.inner.model, self.inner._batch_norm)) is not None:
+        if (layer := idle_layer(self.inner.model, self.inner.batch_norm)) is not None:
             warnings.warn(
                 "A new Cell is in evaluation mode, so the model trains with its "
                 f"{type(layer).__name__} off. Call `model.set_train()` first, or "

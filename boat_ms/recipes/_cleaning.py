@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from boat_ms._engine.transforms.lazy import to_tensor
+from boat_ms._engine.frontend.batch import to_tensor
 from boat_ms._support import checks
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
@@ -190,7 +190,7 @@ class LabelCleaner(Recipe):
             return rows
         inputs, labels, size = self._labelled
         model = self.inner.model
-        with switched(model, statistics=self.inner._batch_norm == "batch", others=False):
+        with switched(model, statistics=self.inner.batch_norm == "batch", others=False):
             guesses = [
                 outputs_of(model, to_tensor(inputs[part])).asnumpy().argmax(axis=1).ravel()
                 for part in np.array_split(rows, range(size, len(rows), size))

@@ -137,7 +137,7 @@ def _implicit(
 
 def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_Linear, _Linear]:
     # The engine is built on this package, so it is imported late.
-    from boat_ms._bilevel.loss import Loss
+    from boat_ms._bilevel.loss import Key, Loss
     from boat_ms._engine.frontend.batch import take_apart
     from boat_ms._engine.transforms import lazy
     from boat_ms._engine.transforms.space import Space
@@ -152,7 +152,7 @@ def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_L
     upper, lower = Space(x), Space(y)
     with lazy.session(compiled=True):
         f = Loss(lambda *_: loss(), None, None, upper, lower, "the lower loss").bind(
-            take_apart(None), (0,)
+            take_apart(None), Key((0,))
         )
 
     def product(oracle: str, space: Space) -> _Linear:

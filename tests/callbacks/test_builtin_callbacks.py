@@ -17,6 +17,7 @@ from boat_ms import Tasks
 from boat_ms import callbacks as cb
 from boat_ms._support import archive
 from boat_ms.callbacks import _wrappers
+from boat_ms.callbacks._dispatch import Hooks
 from boat_ms.errors import BoatError, BoatWarning, NonFiniteError
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
@@ -170,7 +171,7 @@ def test_a_resumed_run_equals_an_unbroken_one_with_every_stateful_callback(tmp_p
     unbroken = build("a").run(20)
     broken = build("b")
     broken.fit(broken.data, steps=5, steps_per_epoch=20, progress=False)
-    resumed = build("b").loaded(broken._hooks.callbacks[0].latest()).run(20)
+    resumed = build("b").loaded(broken.callbacks[0].latest()).run(20)
     assert resumed.step_count == unbroken.step_count == 8
     for name in ("step-00000006.ckpt", "step-00000008.ckpt", "best.ckpt", "log.csv"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes(), name
@@ -238,10 +239,11 @@ def test_the_sanity_check_names_the_array_and_then_stands_aside():
     bad = ({"x": ms.Tensor([1.0, math.nan]), "name": "a"}, Tasks([[np.zeros((0, 2))]]))
     with pytest.raises(BoatError, match=r"train_batch\['x'\] has 1 NaN.*val_batch\[0\]\[0\] is em"):
         optimizer.step(*bad)
-    assert optimizer.inner._hooks.may_fire(1)
+    hooks = Hooks(optimizer.inner.callbacks, optimizer.inner)
+    assert hooks.may_fire(1)
     optimizer.one()
     optimizer.step(BATCH * math.nan, BATCH)  # the inner loss does not read its batch
-    assert not optimizer.inner._hooks.may_fire(9)
+    assert not hooks.may_fire(9)
     with pytest.warns(BoatWarning, match=r"zero for every parameter \(w, b\)"):
         Run([cb.SanityCheck()]).one(val=0 * BATCH)
 

@@ -7,6 +7,7 @@ from support.quadratic_run import BATCH, Run, loss_at, outer_loss
 
 from boat_ms import callbacks as cb
 from boat_ms.callbacks import Callback, Event, Phase, handles
+from boat_ms.callbacks._dispatch import Hooks
 from boat_ms.errors import BoatError, BoatWarning, CheckpointError
 
 
@@ -184,7 +185,7 @@ class FitOnly(Spy):
     ],
 )
 def test_may_fire(callbacks, steps):
-    hooks = Run(inner=callbacks).inner._hooks
+    hooks = Hooks(callbacks, Run().inner)
     assert [step for step in range(1, 7) if hooks.may_fire(step)] == steps
     assert bool(hooks) == bool(callbacks)
 
@@ -302,13 +303,10 @@ def test_the_end_of_a_fit_reaches_everyone_despite_errors():
     assert spy.seen == [("fit_end", "outer", 1)]
 
 
-def test_extended_attaches_for_a_while():
+def test_the_progress_bar_of_a_fit_does_not_stay():
     optimizer = Run()
-    with optimizer._hooks.extended([Steps()]):
-        optimizer.one()
-    optimizer.one()
-    assert optimizer.callback_history == {"Steps": [1]}
-    assert not optimizer._hooks
+    optimizer.fit(optimizer.data, steps=1, progress=True)
+    assert optimizer.callbacks == ()
 
 
 def test_what_needs_pickle_is_dropped_with_a_warning(tmp_path):
@@ -328,7 +326,7 @@ def test_what_needs_pickle_is_dropped_with_a_warning(tmp_path):
     with pytest.warns(BoatWarning, match="'handle' in the state of 'Holder'.*callback_history"):
         build().run(2).save(tmp_path / "a.ckpt")
     resumed = build().loaded(tmp_path / "a.ckpt")
-    assert resumed._hooks.callbacks[0].count == 2
+    assert resumed.callbacks[0].count == 2
     entries = resumed.callback_history["<lambda>"]
     assert [list(entry) for entry in entries] == [["g"], ["g"]]
     assert entries[0]["g"].dtype == ms.bool_
@@ -344,18 +342,20 @@ def test_what_needs_pickle_is_dropped_with_a_warning(tmp_path):
 )
 def test_a_failed_load_changes_nothing(spoil):
     optimizer = Run([Counter("a"), Counter("b"), Steps()]).run(1)
-    state = optimizer._hooks.state_dict()
-    before = optimizer.run(1)._hooks.state_dict()
-    optimizer._hooks.check_state_dict(state)
+    hooks = Hooks(optimizer.callbacks, optimizer)
+    state = hooks.state_dict()
+    optimizer.run(1)
+    before = hooks.state_dict()
+    hooks.check_state_dict(state)
     spoil(state)
     with pytest.raises(CheckpointError):
-        optimizer._hooks.load_state_dict(state)
-    assert optimizer._hooks.state_dict() == before
+        hooks.load_state_dict(state)
+    assert hooks.state_dict() == before
 
 
 def test_other_callbacks_than_were_saved_give_warnings():
-    state = Run([Counter("a")])._hooks.state_dict()
+    state = Hooks([Counter("a")], Run()).state_dict()
     with pytest.warns(BoatWarning) as caught:
-        Run([Counter("b")])._hooks.check_state_dict(state)
+        Hooks([Counter("b")], Run()).check_state_dict(state)
     assert "['a'] are not attached" in str(caught[0].message)
     assert "['b'] have no state" in str(caught[1].message)

@@ -94,7 +94,7 @@ def test_unknown_keys_warn_once_with_the_nearest():
         "Did you mean 'lower_iters'?",
         "Did you mean 'tolerance'?",
     ]
-    assert all(w.filename.endswith("compat_support.py") for w in caught)
+    assert all(w.filename.endswith("compat.py") for w in caught)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,8 @@ def test_unknown_keys_warn_once_with_the_nearest():
         (None, ValueError, "missing"),
         ({"function": "lower_loss"}, ValueError, "module.name"),
         ({"function": "absent_module.f"}, ImportError, "sys.path"),
-        ({"function": "compat_support.lower_los"}, ImportError, "Did you mean 'lower_loss'"),
-        ({"function": "compat_support.RATE"}, ValueError, "a function"),
+        ({"function": "support.compat.lower_los"}, ImportError, "Did you mean 'lower_loss'"),
+        ({"function": "support.compat.RATE"}, ValueError, "a function"),
     ],
 )
 def test_a_bad_loss_leaves_the_configuration_alone(entry, error, message):

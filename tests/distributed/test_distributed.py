@@ -17,6 +17,7 @@ from support.problems import Holder, relative_error
 
 import boat_ms as boat
 from boat_ms._engine.frontend.batch import take_apart
+from boat_ms._engine.frontend.trace import UserFunction
 from boat_ms.distributed._samples import require_mean
 
 
@@ -113,10 +114,10 @@ def test_only_a_mean_over_samples_is_shared_out(layer, options, weigh, accepted)
 
     model = nn.SequentialCell(nn.Dense(3, 3), layer()).set_train()
     hyper = Holder(x=np.zeros(1100))
-    inner = boat.InnerOptimizer(model, loss, nn.SGD(model.trainable_params()), **options)
-    boat.OuterOptimizer(hyper, loss, nn.SGD([hyper.x]), inner)
+    parameters, mode = (hyper.x, *model.trainable_params()), options.get("batch_norm", "running")
+    function = UserFunction(lambda batch: loss(batch, hyper, model), parameters, "the loss", mode)
     with contextlib.nullcontext() if accepted else pytest.raises(ValueError, match="not a mean"):
-        require_mean(inner._loss.function, take_apart(worker_script.TRAIN))
+        require_mean(function, take_apart(worker_script.TRAIN))
 
 
 def test_alone_there_is_one_worker_and_bad_options_are_refused():

@@ -157,8 +157,7 @@ def resumable(folder, *callbacks):
         return train_loss((ops.dropout(batch[0], 0.2), *batch[1:]), hyper, model)
 
     saver = cb.Checkpointer(folder, every=1)
-    outer = build(loss=loss, callbacks=[saver, cb.CSVLogger(folder / "log.csv"), *callbacks])
-    outer.inner._seed = 0
+    outer = build(loss=loss, seed=0, callbacks=[saver, cb.CSVLogger(folder / "log.csv"), *callbacks])
     if saver.latest() is not None:
         outer.load(saver.latest())
     data = [TRAIN, (-TRAIN[0], *TRAIN[1:]), (TRAIN[0] / 2, *TRAIN[1:])]

@@ -13,7 +13,7 @@ from support.problems import Holder, central_difference, flat
 
 import boat_ms as boat
 from boat_ms import methods as m
-from boat_ms.methods import _registry
+from boat_ms.methods import _options, _registry
 
 SINGLE_LOOP = [m.SOBA, m.DM, m.F2SA, m.VSO, m.VFO, m.MESO, m.PGDO, m.GAFFO]
 IMPLICIT = [m.CG, m.Neumann, m.MINRES, m.Nystrom, m.AmIGO, m.IGA]
@@ -383,7 +383,7 @@ def test_every_option_is_checked_when_built_and_before_each_step(cls):
             method = cls()
             setattr(method, option, bad)
             with pytest.raises(boat.BoatError, match=option):
-                method.check(setup)
+                _options.verify(method, setup)
 
 
 @pytest.fixture

@@ -208,7 +208,6 @@ def test_a_loss_that_a_callback_replaced_is_reported(tmp_path):
     problem, outer = ridge(outer={"callbacks": [Swap()]})
     outer.step(problem.train, problem.val)
     outer.save(tmp_path / "a.ckpt")
-    assert outer._first_cost_fn is val_loss
     with pytest.warns(boat.BoatWarning, match="replaced the outer loss"):
         ridge(outer={"callbacks": [Swap()]})[1].load(tmp_path / "a.ckpt")
 

@@ -6,7 +6,7 @@ import time
 import mindspore.dataset as ds
 import numpy as np
 import pytest
-from support.optimizers import assert_close, descend, ridge, snapshot, values
+from support.optimizers import Descent, assert_close, descend, ridge, snapshot, values
 from support.problems import Ridge, central_difference
 
 import boat_ms as boat
@@ -235,8 +235,14 @@ class TestCtrlC:
 
     def test_it_waits_for_an_update_that_has_begun(self, ctrl_c, monkeypatch, tmp_path):
         (problem, outer), (_, twin) = ridge(seed=0), ridge(seed=0)
-        apply = outer._stock.apply
-        monkeypatch.setattr(outer._stock, "apply", lambda grads: (apply(grads), ctrl_c()))
+        construct = Descent.construct
+
+        def interrupted(self, grads):
+            construct(self, grads)
+            if self is outer.optimizer:
+                ctrl_c()
+
+        monkeypatch.setattr(Descent, "construct", interrupted)
         with pytest.raises(KeyboardInterrupt):
             outer.step(problem.train, problem.val)
         twin.step(problem.train, problem.val)

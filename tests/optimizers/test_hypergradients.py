@@ -325,7 +325,8 @@ def test_a_frozen_outer_parameter_stays_despite_decay_and_an_unused_one_gets_zer
     outer = boat.OuterOptimizer(
         hyper, lambda b, h, m: val_loss(b, h, m) * h.frozen, optimizer, inner
     )
-    outer.step(problem.train, problem.val)
+    with pytest.warns(boat.BoatWarning, match=r"\['unused'\] is zero whatever the data"):
+        outer.step(problem.train, problem.val)
     assert flat(outer.grads[1:]).tolist() == [0, 0]
     assert values(outer)[4:] == pytest.approx([2, 2.85])
 

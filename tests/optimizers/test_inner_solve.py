@@ -1,16 +1,15 @@
 """What the inner level carries between steps, and what a long solve costs."""
 
-import gc
 import math
 
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
 from support.optimizers import Descent, assert_close, descend, ridge, snapshot, values
-from support.problems import Holder, Ridge, central_difference, flat
+from support.problems import Holder, Ridge, central_difference, flat, val_loss
 
 import boat_ms as boat
-from boat_ms._engine.transforms import lazy
+from boat_ms._engine.ir import passes
 from boat_ms.methods import Estimate, Iterate, xp
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
@@ -58,72 +57,47 @@ def test_with_no_inner_steps_only_the_direct_gradient_is_left():
 def test_one_inner_optimizer_serves_several_outer_ones():
     problem, first = ridge()
     other = Holder(x=problem.x0 + 1)
-    second = boat.OuterOptimizer(other, first._cost_fn, Descent([other.x]), first.inner)
+    second = boat.OuterOptimizer(other, val_loss, Descent([other.x]), first.inner)
     for outer, x in (first, problem.x0), (second, problem.x0 + 1), (first, problem.x0):
         want = central_difference(lambda x: problem.outer_loss(descend(problem, x, [0.4] * 3)), x)
         assert_close(outer.hypergradient(problem.train, problem.val), want)
 
 
 class TestLongSolves:
-    def operations_compiled(self, steps, monkeypatch):
-        """The size of the distinct graphs that a hypergradient runs, compiled before or not."""
-        problem, outer = ridge(steps=steps)
-        graphs, plan = set(), lazy._plan
-        with monkeypatch.context() as patch:
-            patch.setattr(lazy, "_plan", lambda *graph: graphs.add(graph) or plan(*graph))
-            got = outer.hypergradient(problem.train, problem.val)
-        return sum(len(calls) for calls, *_ in graphs), got
+    def nodes(self, programs):
+        return [node for each in programs for node in passes.every_node(each.outputs)]
 
-    def test_a_thousand_steps_compile_no_more_than_twenty(self, monkeypatch):
-        short, _ = self.operations_compiled(20, monkeypatch)
-        long, got = self.operations_compiled(1000, monkeypatch)
-        assert 20 < long <= short
+    @pytest.mark.parametrize("method", [boat.Unroll, boat.CG])
+    def test_a_step_is_one_program_that_does_not_grow_with_the_steps(self, method, programs):
+        sizes = []
+        for steps in 20, 1000:
+            problem, outer = ridge(method(), steps=steps, outer_optimizer=None)
+            programs.clear()
+            outer.step(problem.train, problem.val)
+            got = outer.grads
+            outer.step(problem.train, problem.val)
+            assert len(programs) == 1
+            sizes.append(len(self.nodes(programs)))
+        assert sizes[0] == sizes[1]
         assert_close(got, Ridge().hypergradient())
 
-    def most_iterates_alive(self, run, monkeypatch):
-        alive, most = set(), 0
-        build = Iterate.__init__
-
-        def built(self, *args, **kwargs):
-            nonlocal most
-            build(self, *args, **kwargs)
-            alive.add(id(self))
-            most = max(most, len(alive))
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Iterate, "__init__", built)
-            patch.setattr(Iterate, "__del__", lambda self: alive.discard(id(self)), raising=False)
-            result = run()
-        return most, result
-
-    def test_recomputing_gives_the_same_from_few_iterates(self, monkeypatch):
+    def test_recomputing_gives_the_same_from_few_iterates(self, programs):
         found = []
         for recompute in False, True:
             problem, outer = ridge(boat.Unroll(recompute=recompute), steps=400)
             outer.inner.set_lr(0.005)  # so that the first steps still matter at the end
-            found += self.most_iterates_alive(
-                lambda o=outer, p=problem: o.hypergradient(p.train, p.val), monkeypatch
-            )
+            programs.clear()
+            grads = outer.hypergradient(problem.train, problem.val)
+            found += [max(node.size for node in self.nodes(programs)) // 4, grads]
         plain_count, plain, count, recomputed = found
-        assert plain_count >= 400 and count <= 2 * math.isqrt(400) + 3
+        assert plain_count >= 400 and count <= 2 * math.isqrt(400)
         assert_close(recomputed, flat(plain), 1e-6)
 
-    def test_adapting_keeps_no_trajectory(self, monkeypatch):
+    def test_adapting_keeps_no_trajectory(self, programs):
         problem, outer = ridge()
-        flush, held = lazy.flush, []
-
-        def counted():
-            flush()
-            if len(held) % 20 == 5:
-                held.append(sum(type(item) is lazy.Array for item in gc.get_objects()))
-            else:
-                held.append(0)
-
-        monkeypatch.setattr(lazy, "flush", counted)
-        most, _ = self.most_iterates_alive(
-            lambda: outer.inner.adapt(problem.train, steps=1000), monkeypatch
-        )
-        assert most <= 3 and held[45] <= held[5]
+        outer.inner.adapt(problem.train, steps=1000)
+        kept = [node for each in programs for node in passes.every_node(passes.pruned(each.outputs))]
+        assert max(node.size for node in kept) < 1000
         assert_close(values(outer.inner), problem.solution(problem.x0))
 
 

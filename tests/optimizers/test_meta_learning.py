@@ -117,7 +117,7 @@ def test_tasks_give_the_mean_of_a_loop(sizes, wrap):
 
 def test_tasks_under_an_implicit_method_write_nothing_back():
     problem, trains, vals = Affine(), batches(1, [30, 30]), batches(2, [30, 30])
-    outer = problem.build(nn.SGD(problem.model.trainable_params(), 0.4), boat.CG(5))
+    outer = problem.build(nn.SGD(problem.model.trainable_params(), 0.4), boat.CG(5), steps=20)
     loop = [outer.hypergradient(t, v)[0].asnumpy() for t, v in zip(trains, vals, strict=True)]
     outer.step(boat.Tasks(trains), boat.Tasks(vals))
     assert_close(outer.grads, np.mean(loop, axis=0))
@@ -127,7 +127,7 @@ def test_tasks_under_an_implicit_method_write_nothing_back():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda outer, b: outer.step(boat.Tasks([b]), b), "Wrap both"),
+        (lambda outer, b: outer.step(boat.Tasks([b]), b), "Wrap all"),
         (lambda outer, b: outer.step(boat.Tasks([b]), boat.Tasks([b, b])), "1 training tasks"),
         (lambda outer, b: outer.inner.adapt(boat.Tasks([b])), "one task at a time"),
         (lambda outer, b: boat.Tasks([]), "is empty"),

@@ -32,7 +32,7 @@ def loss_config():
     names = {"lower_level_loss": "lower_loss", "upper_level_loss": "upper_loss"}
     names["gda_loss"] = "gda_loss"
     return {
-        key: {"function": f"compat_support.{name}", "params": {"weights": 0.0}}
+        key: {"function": f"support.compat.{name}", "params": {"weights": 0.0}}
         for key, name in names.items()
     }
 

@@ -3,7 +3,7 @@
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from boat_ms._bilevel.loss import Loss
+from boat_ms._bilevel.loss import Key, Loss
 from boat_ms._engine.frontend import batch as batches
 from boat_ms._engine.transforms.space import Space
 
@@ -16,4 +16,4 @@ def objective(call, inner, outer=(), batch=None, *, model=None, mode="compiled",
     """``call(batch, None, model)`` as an Objective, with the present x and y."""
     x, y = Space(outer), Space(inner)
     loss = Loss(call, None, model, x, y, "the loss", mode=mode, check=check)
-    return loss.bind(batches.take_apart(batch), (0,)), x.read(), y.read()
+    return loss.bind(batches.take_apart(batch), Key((0,))), x.read(), y.read()

@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._bilevel.loss import Loss
+from boat_ms._bilevel.loss import Key, Loss
 from boat_ms._cli.doctor.matrix import Layer
 from boat_ms._engine.frontend import batch
 from boat_ms._engine.frontend.sandbox import Sandbox
@@ -85,7 +85,7 @@ class Trial:
         outer, inner = Space([]), Space([point])
         loss = Loss(lambda *_: self._loss(point), None, None, outer, inner, "the layer")
         with lazy.session(compiled=True):
-            f = loss.bind(batch.take_apart(None), (0,))
+            f = loss.bind(batch.take_apart(None), Key((0,)))
             x, y = outer.read(), inner.read()
             results = f.value(x, y), f.grad_y(x, y), f.hvp(x, y, lazy.array(self.v.ravel()))
         value, gradient, product = (result.numpy() for result in results)

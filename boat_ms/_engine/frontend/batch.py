@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms._engine.transforms import lazy
+from boat_ms._support import tree
 
 _PLAIN = (int, str, bytes, type(None), np.integer, np.bool_)
 
@@ -35,6 +35,14 @@ def is_data(value: Any) -> bool:
     return isinstance(value, Tensor | float | np.floating) and not isinstance(value, Parameter)
 
 
+def to_tensor(value: Any) -> Tensor:
+    """A copy of host data as a Tensor; numbers and float64 become float32."""
+    host = np.asarray(value)
+    narrow = isinstance(value, int) or (host.dtype.kind, host.itemsize) == ("f", 8)
+    dtype = np.float32 if narrow else host.dtype.newbyteorder("=")
+    return Tensor.from_numpy(np.array(host, dtype, order="C"))
+
+
 def copied(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors with memory of their own, none of which is another field or a captured Tensor."""
     return [ops.deepcopy(tensor) if tensor.size else Tensor(tensor) for tensor in tensors]
@@ -42,27 +50,12 @@ def copied(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def map_data(function: Callable[[Any], Any], batch: Any) -> Any:
     """The batch with ``function`` applied to each piece of data, in a fixed order."""
-    if isinstance(batch, dict):
-        mapped = copy.copy(batch)
-        mapped.update((key, map_data(function, value)) for key, value in batch.items())
-        return mapped
-    if isinstance(batch, tuple | list):
-        items = [map_data(function, value) for value in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return function(batch) if is_data(batch) else batch
+    return tree.map(lambda value: function(value) if is_data(value) else value, batch)
 
 
-def _describe(value: Any, path: tuple[Any, ...], fields: list[Any], data: list[Any]) -> None:
-    if isinstance(value, tuple | list | dict):
-        fields.append((path, type(value)))
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _describe(item, (*path, key), fields, data)
-    elif is_data(value):
-        kind = (value.shape, value.dtype) if hasattr(value, "dtype") else ()
-        fields.append((path, isinstance(value, Tensor), *kind))
-        data.append(value)
-    else:
-        fields.append((path, type(value), value if isinstance(value, _PLAIN) else _Identity(value)))
+def owned(batch: Any) -> Any:
+    """The batch with copies of its data."""
+    return map_data(lambda x: copied([x])[0] if isinstance(x, Tensor) else copy.copy(x), batch)
 
 
 class FlatBatch(NamedTuple):
@@ -79,7 +72,11 @@ class FlatBatch(NamedTuple):
         return map_data(lambda _: next(supply), self.batch)
 
     def tensors(self) -> list[Tensor]:
-        return [x if isinstance(x, Tensor) else lazy.to_tensor(x) for x in self.data]
+        return [x if isinstance(x, Tensor) else to_tensor(x) for x in self.data]
+
+    def owned(self) -> FlatBatch:
+        """A copy, which stays as it is when a loader refills its buffers."""
+        return take_apart(owned(self.batch))
 
     def objects(self) -> list[Any]:
         """What else the batch holds: objects that may change while their identity does not."""
@@ -89,7 +86,17 @@ class FlatBatch(NamedTuple):
 def take_apart(batch: Any) -> FlatBatch:
     fields: list[Any] = []
     data: list[Any] = []
-    _describe(batch, (), fields, data)
+    for path, value, is_leaf in tree.walk(batch):
+        if not is_leaf:
+            fields.append((path, type(value)))
+        elif is_data(value):
+            kind = (value.shape, value.dtype) if hasattr(value, "dtype") else ()
+            fields.append((path, isinstance(value, Tensor), *kind))
+            data.append(value)
+        else:
+            fields.append(
+                (path, type(value), value if isinstance(value, _PLAIN) else _Identity(value))
+            )
     return FlatBatch(batch, tuple(fields), data)
 
 
@@ -110,7 +117,7 @@ class Stack(NamedTuple):
 
 def stack(tasks: Sequence[FlatBatch]) -> Stack:
     columns = zip(*(task.data for task in tasks), strict=True)
-    tensors = [ops.stack(c) if isinstance(c[0], Tensor) else lazy.to_tensor(c) for c in columns]
+    tensors = [ops.stack(c) if isinstance(c[0], Tensor) else to_tensor(c) for c in columns]
     return Stack(tasks[0], tensors, len(tasks))
 
 

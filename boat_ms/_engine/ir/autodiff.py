@@ -34,6 +34,16 @@ def varying(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
     return found
 
 
+def reached(outputs: Sequence[Node]) -> set[Node]:
+    """The nodes from which a derivative may flow to the outputs."""
+    found = set(outputs)
+    for node in reversed(ordered(outputs)):
+        if node in found:
+            several = node.op.pullback is not None
+            found.update(arg for i, arg in enumerate(node.args) if several or carries(node, i))
+    return found
+
+
 def backward(
     outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Sequence[Node]
 ) -> list[Node]:

@@ -1,12 +1,13 @@
-"""Lazy arrays. Work on them piles up, and runs as one compiled graph when a value is read.
+"""Lazy arrays. Work on them is recorded, and runs as one compiled graph when a value is read.
 
-A method is therefore ordinary Python, with loops and branches, and yet an outer step costs only a
-few compiled calls. Graphs are cached by the sequence of operations; Python numbers are inputs, so
-changing one compiles nothing.
+Code that uses them is ordinary Python, with loops and branches. Graphs are cached by the sequence
+of operations; Python numbers are inputs, so changing one compiles nothing. Under ``jit`` the same
+code runs once, on nodes in place of arrays.
 """
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import threading
@@ -17,48 +18,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine import backends
-from boat_ms._engine.backends import Executable, Value, as_tensor
-from boat_ms._engine.ir import factoring, vmap
-from boat_ms._engine.ir.graph import FLOAT, Node, Program, Shape, ordered, placeholder
+from boat_ms._engine.backends import Value, as_numpy, as_tensor
+from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir.graph import FLOAT, Kind, Node, Program, Shape, ordered, placeholder
 from boat_ms._engine.ir.operators import OPERATORS, Operators
+from boat_ms._engine.transforms.launch import Launcher, launcher
 from boat_ms._mindspore import dtypes
 from boat_ms.errors import BoatRuntimeError, BoatTypeError
 
 
-class Array(Operators):
+class Array(Operators, abc.ABC):
     """A vector or a number in a method: ``+ - * / **`` and comparisons work as in NumPy.
 
     ``float(a)``, ``bool(a)`` and ``a.numpy()`` run all pending work, so use them sparingly. Under
     :class:`~boat_ms.Tasks` an array may hold one value per task; its ``shape`` is that of one.
     """
 
-    __slots__ = ("__weakref__", "_slot", "_tasks", "_tensor", "_type")
-
-    def __init__(self, kind: tuple[Shape, np.dtype], tensor: Tensor = None, tasks: int = 0) -> None:
-        self._type, self._tensor, self._tasks = kind, tensor, tasks
-        self._slot: int | None = None
+    __slots__ = ()
 
     @property
+    @abc.abstractmethod
     def shape(self) -> Shape:
         """The shape for one task."""
-        return self._type[0]
 
+    @abc.abstractmethod
     def tensor(self) -> Tensor:
         """The value on the device, with a leading task axis if it differs among tasks."""
-        self._tensor = as_tensor(self._value())
-        return self._tensor
 
-    def _value(self) -> Value:
-        if self._tensor is None:
-            flush()
-        if self._tensor is None:
-            raise BoatRuntimeError("This array was lost when an earlier step failed. Step again.")
-        return self._tensor
-
+    @abc.abstractmethod
     def numpy(self) -> np.ndarray:
         """A copy of the value on the host, shaped like ``tensor()``."""
-        return np.array(value if type(value := self._value()) is np.ndarray else value.asnumpy())
 
     def __float__(self) -> float:
         return float(self._single())
@@ -79,73 +68,100 @@ class Array(Operators):
         result: Array = apply(OPERATORS[name], *args)
         return result
 
+
+class Lazy(Array):
+    """An array with the engine's bookkeeping. It has a ``buffer``, or a pending ``slot``."""
+
+    __slots__ = ("__weakref__", "buffer", "kind", "slot", "tasks")
+
+    def __init__(self, kind: Kind, buffer: Value = None, tasks: int = 0) -> None:
+        self.kind, self.buffer, self.tasks = kind, buffer, tasks
+        self.slot: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.kind[0]
+
+    def value(self) -> Value:
+        if self.buffer is None:
+            flush()
+        if self.buffer is None:
+            raise BoatRuntimeError("This array was lost when an earlier step failed. Step again.")
+        return self.buffer
+
+    def tensor(self) -> Tensor:
+        self.buffer = as_tensor(self.value())
+        return self.buffer
+
+    def numpy(self) -> np.ndarray:
+        return np.array(as_numpy(self.value()))
+
     def __repr__(self) -> str:
-        return f"Array(shape={self.shape}, {'pending' if self._tensor is None else 'ready'})"
+        return f"Array(shape={self.shape}, {'pending' if self.buffer is None else 'ready'})"
 
 
-def array(value: Any) -> Array:
+def array(value: Any) -> Any:
     """An array from a number, NumPy array or Tensor. A Tensor is not copied."""
-    if isinstance(value, Array):
+    if isinstance(value, Lazy | Node):
         return value
-    tensor = value if isinstance(value, Tensor) else to_tensor(value)
-    return Array((tensor.shape, dtypes.to_numpy(tensor.dtype)), tensor)
+    if isinstance(value, Tensor):
+        return Lazy((value.shape, dtypes.to_numpy(value.dtype)), value)
+    host = np.asarray(value)
+    narrow = isinstance(value, int) or (host.dtype.kind, host.itemsize) == ("f", 8)
+    host = np.array(host, FLOAT if narrow else host.dtype.newbyteorder("="), order="C")
+    return p.constant(host) if _pending.tracing else Lazy((host.shape, host.dtype), host)
 
 
-def per_task(tensor: Tensor) -> Array:
-    """An array whose value for each task is one row of the Tensor."""
-    return Array((tensor.shape[1:], dtypes.to_numpy(tensor.dtype)), tensor, tensor.shape[0])
-
-
-def to_tensor(value: Any) -> Tensor:
-    """A copy of host data as a Tensor; numbers and float64 become float32."""
-    narrow = isinstance(value, int | float) or np.asarray(value).dtype == np.float64
-    return Tensor.from_numpy(np.array(value, FLOAT if narrow else None, order="C"))
+def per_task(rows: Value) -> Lazy:
+    """An array whose value for each task is one row of a Tensor or NumPy array."""
+    dtype = rows.dtype if isinstance(rows, np.ndarray) else dtypes.to_numpy(rows.dtype)
+    return Lazy((rows.shape[1:], dtype), rows, rows.shape[0])
 
 
 class _Stage(NamedTuple):
     program: Program
-    types: tuple[tuple[Shape, np.dtype], ...]
+    kinds: tuple[Kind, ...]
     single: bool
     cost: int
 
 
 @functools.lru_cache(maxsize=2048)
 def _stage(
-    function: Callable[..., Any],
-    options: tuple[tuple[str, Hashable], ...],
-    types: tuple[tuple[Shape, np.dtype], ...],
+    function: Callable[..., Any], options: tuple[tuple[str, Hashable], ...], kinds: tuple[Kind, ...]
 ) -> _Stage:
-    inputs = tuple(placeholder(("stage", i), *kind) for i, kind in enumerate(types))
-    result = function(*inputs, **dict(options))
+    inputs = tuple(placeholder(("stage", i), *kind) for i, kind in enumerate(kinds))
+    with tracing():
+        result = function(*inputs, **dict(options))
     outputs = (result,) if isinstance(result, Node) else tuple(result)
-    cost = len(ordered(outputs)) - len(inputs)
-    kinds = tuple((node.shape, node.dtype) for node in outputs)
-    return _Stage(Program(inputs, outputs), kinds, isinstance(result, Node), max(cost, 1))
+    cost = max(len(ordered(outputs)) - len(inputs), 1)
+    kinds = tuple(node.kind for node in outputs)
+    return _Stage(Program(inputs, outputs), kinds, isinstance(result, Node), cost)
 
 
 class _Pending(threading.local):
     """The work recorded since the last flush. Slots count results from 0, and leaves from -1."""
 
     def __init__(self) -> None:
-        self.compiled = True
+        self.compiled, self.tracing = True, False
+        self.check: str | None = None
         self.clear()
 
     def clear(self) -> None:
         self.calls: list[tuple[Program, tuple[int, ...]]] = []
-        self.results: list[weakref.ref[Array]] = []
-        self.leaves: list[Array] = []
+        self.results: list[weakref.ref[Lazy]] = []
+        self.leaves: list[Lazy] = []
         # By id, holding the object so that the id stays its own.
         self.seen: dict[int, tuple[Any, int]] = {}
         self.cost = 0
 
     def slot(self, value: Any) -> int:
-        if isinstance(value, Array) and value._slot is not None:
-            return value._slot
+        if isinstance(value, Lazy) and value.slot is not None:
+            return value.slot
         if isinstance(value, np.ndarray):  # it may be overwritten before its next use
             value = array(value)
         if id(value) not in self.seen:
             leaf = array(value)
-            leaf._value()
+            leaf.value()
             self.leaves.append(leaf)
             self.seen[id(value)] = (value, -len(self.leaves))
         return self.seen[id(value)][1]
@@ -154,88 +170,95 @@ class _Pending(threading.local):
 _pending = _Pending()
 
 
+def is_tracing() -> bool:
+    return _pending.tracing
+
+
+@contextlib.contextmanager
+def tracing(on: bool = True) -> Iterator[None]:
+    """A block in which arrays are nodes, and numbers become constants."""
+    before, _pending.tracing = _pending.tracing, on
+    try:
+        yield
+    finally:
+        _pending.tracing = before
+
+
 def apply(function: Callable[..., Any], *args: Any, **options: Hashable) -> Any:
     """Record ``function(*args, **options)``, a pure function from graph nodes to nodes.
 
-    The function is called once for each set of shapes and options. Within such a call the
-    arguments are nodes, and this is a plain call.
+    The function is called once for each set of shapes and options.
     """
-    if any(isinstance(arg, Node) for arg in args):
-        return function(*args, **options)
     pending = _pending
+    if pending.tracing:
+        nodes = [array(arg) for arg in args]
+        stage = _stage(function, tuple(options.items()), tuple(node.kind for node in nodes))
+        results: Any = stage.program(*nodes)
+        return results[0] if stage.single else results
     slots = tuple([pending.slot(arg) for arg in args])
-    types = [
-        (arg if slot >= 0 else pending.leaves[-1 - slot])._type
+    kinds = [
+        (arg if slot >= 0 else pending.leaves[-1 - slot]).kind
         for arg, slot in zip(args, slots, strict=True)
     ]
-    stage = _stage(function, tuple(options.items()), tuple(types))
+    stage = _stage(function, tuple(options.items()), tuple(kinds))
     pending.calls.append((stage.program, slots))
     pending.cost += stage.cost
-    results = tuple([Array(kind) for kind in stage.types])
+    results = tuple([Lazy(kind) for kind in stage.kinds])
     for result in results:
-        result._slot = len(pending.results)
+        result.slot = len(pending.results)
         pending.results.append(weakref.ref(result))
     return results[0] if stage.single else results
 
 
 @functools.lru_cache(maxsize=256)
-def _executable(program: Program, compiled: bool) -> Executable:
-    return Executable(program, backends.default(compiled))
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(
+def _program(
     calls: tuple[tuple[Program, tuple[int, ...]], ...],
-    leaves: tuple[tuple[tuple[Shape, np.dtype], int], ...],
+    kinds: tuple[Kind, ...],
     wanted: tuple[int, ...],
-    compiled: bool,
-) -> tuple[Executable, list[int]]:
-    """The executable for this work, and the number of tasks along each of its results."""
-    inputs = [placeholder(("leaf", i), *kind) for i, (kind, _) in enumerate(leaves)]
+) -> Program:
+    inputs = tuple(placeholder(("leaf", i), *kind) for i, kind in enumerate(kinds))
     values: list[Node] = []
     for program, slots in calls:
         values += program(*(values[s] if s >= 0 else inputs[-1 - s] for s in slots))
-    stacked = {
-        node: placeholder(node.params[0], (tasks, *node.shape), node.dtype)
-        for node, (_, tasks) in zip(inputs, leaves, strict=True)
-        if tasks
-    }
-    plain: Sequence[Node] = [values[slot] for slot in wanted]
-    if stacked:
-        plain = factoring.factored(plain, stacked, max(tasks for _, tasks in leaves))
-    outputs = vmap.batched(plain, stacked)
-    tasks = [
-        new.shape[0] if new.ndim > old.ndim else 0 for new, old in zip(outputs, plain, strict=True)
-    ]
-    return _executable(Program(tuple(stacked.get(x, x) for x in inputs), outputs), compiled), tasks
+    return Program(inputs, tuple(values[slot] for slot in wanted))
 
 
-def _take() -> dict[int, Array]:
+def _take() -> dict[int, Lazy]:
     """Detach the results that somebody still holds from the pending work."""
     held = {slot: a for slot, ref in enumerate(_pending.results) if (a := ref()) is not None}
     for result in held.values():
-        result._slot = None
+        result.slot = None
     _pending.clear()
     return held
 
 
 def flush() -> None:
     """Compute every pending array that is still referred to."""
+    if not _pending.calls or _pending.tracing:
+        return
     calls, leaves = tuple(_pending.calls), _pending.leaves
-    held = _take()
-    if held:
-        signature = tuple([(leaf._type, leaf._tasks) for leaf in leaves])
-        executable, tasks = _plan(calls, signature, tuple(held), _pending.compiled)
-        tensors = executable.run([leaf._tensor for leaf in leaves])
-        for result, tensor, count in zip(held.values(), tensors, tasks, strict=True):
-            result._tensor, result._tasks = tensor, count
+    if held := _take():
+        program = _program(calls, tuple([leaf.kind for leaf in leaves]), tuple(held))
+        tasks = tuple([leaf.tasks for leaf in leaves])
+        launch(launcher(program, tasks, _pending.compiled), leaves, list(held.values()))
+
+
+def launch(run: Launcher, args: Sequence[Lazy], results: Sequence[Lazy]) -> None:
+    """Give the results their values."""
+    buffers = run.run([arg.value() for arg in args], _pending.check)
+    for result, buffer, count in zip(results, buffers, run.tasks, strict=True):
+        result.buffer, result.tasks = buffer, count
 
 
 @contextlib.contextmanager
-def session(*, compiled: bool) -> Iterator[None]:
-    """A stretch of work that runs compiled or kernel by kernel, and is dropped if it fails."""
+def session(*, compiled: bool, check: str | None = None) -> Iterator[None]:
+    """A stretch of work that is compiled or interpreted, and is dropped if it fails.
+
+    ``check`` turns on the self-check of each new executable, and names the work in its errors.
+    """
     flush()
-    before, _pending.compiled = _pending.compiled, compiled
+    before = _pending.compiled, _pending.check
+    _pending.compiled, _pending.check = compiled, check
     try:
         yield
         flush()
@@ -243,7 +266,11 @@ def session(*, compiled: bool) -> Iterator[None]:
         _take()
         raise
     finally:
-        _pending.compiled = before
+        _pending.compiled, _pending.check = before
+
+
+def is_compiling() -> bool:
+    return _pending.compiled
 
 
 def interpret() -> None:

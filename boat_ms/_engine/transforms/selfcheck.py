@@ -305,3 +305,7 @@ def _direction(tensor: Tensor, random: np.random.Generator) -> Tensor:
     direction -= 0.5
     direction *= values
     return Tensor.from_numpy(direction) if values.size else tensor
+
+
+def executable(program: Program, run: Executable, args: object, tasks: object, name: str) -> None:
+    pass

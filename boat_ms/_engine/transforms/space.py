@@ -13,7 +13,7 @@ from mindspore import Parameter, Tensor, ops
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Shape
 from boat_ms._engine.transforms import lazy
-from boat_ms._engine.transforms.lazy import Array
+from boat_ms._engine.transforms.lazy import Array, Lazy
 from boat_ms.errors import BoatTypeError
 
 
@@ -48,15 +48,15 @@ class Space:
         self.size = sum(math.prod(shape) for shape in self.shapes)
         self._positions = {id(q): i for i, q in enumerate(self.parameters)}
         self._live = [
-            Array((s, FLOAT), q) for s, q in zip(self.shapes, self.parameters, strict=True)
+            Lazy((s, FLOAT), q) for s, q in zip(self.shapes, self.parameters, strict=True)
         ]
 
     def position(self, parameter: Any) -> int | None:
         """Where a parameter stands in this level, or None."""
         return self._positions.get(id(parameter))
 
-    def read(self) -> Array:
-        """The parameters' values, as they are at the next flush."""
+    def arrays(self) -> list[Lazy]:
+        """An array for each parameter, which has its value at the time of the next flush."""
         # Generated code would read the memory as it was laid out before.
         for parameter, shape in zip(self.parameters, self.shapes, strict=True):
             if parameter.shape != shape or parameter.dtype != ms.float32:
@@ -64,7 +64,14 @@ class Space:
                     f"Parameter {parameter.name!r} has become {parameter.dtype} {parameter.shape}, "
                     f"and was Float32 {shape}. Change it back, or build the optimizers again."
                 )
-        return self.join(self._live)
+        return self._live
+
+    def read(self) -> Array:
+        """The parameters as one vector."""
+        return self.join(self.arrays())
+
+    def frozen(self) -> tuple[bool, ...]:
+        return tuple([not parameter.requires_grad for parameter in self.parameters])
 
     def join(self, parts: Sequence[Any]) -> Array:
         """One vector from an array or Tensor for each parameter."""

@@ -9,6 +9,7 @@ from typing import Any
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node
 from boat_ms._engine.transforms.lazy import Array, apply, array, flush, loop
+from boat_ms._engine.transforms.loops import scan
 
 __all__ = [
     "Array",
@@ -23,6 +24,7 @@ __all__ = [
     "maximum",
     "minimum",
     "norm",
+    "scan",
     "sign",
     "sqrt",
     "stack",

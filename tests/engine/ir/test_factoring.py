@@ -6,6 +6,7 @@ from mindspore import Tensor, nn, ops
 from support.problems import flat, relative_error
 
 import boat_ms as boat
+from boat_ms._engine.frontend.batch import to_tensor
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir import vmap
 from boat_ms._engine.ir.graph import ordered
@@ -17,18 +18,9 @@ COPIES = TASKS * WIDTH * WIDTH
 
 
 @pytest.fixture
-def largest(monkeypatch):
+def largest(programs):
     """Gives the size of the largest value in the graphs planned from now on."""
-    sizes, batched = [], vmap.batched
-
-    def spy(outputs, inputs):
-        results = batched(outputs, inputs)
-        sizes.extend(node.size for node in ordered(results))
-        return results
-
-    monkeypatch.setattr(vmap, "batched", spy)
-    lazy._plan.cache_clear()
-    return lambda: max(sizes)
+    return lambda: max(node.size for each in programs for node in ordered(each.outputs))
 
 
 def expression(m, seed, shared, u, v, s, t, row, own, common):
@@ -87,7 +79,7 @@ def test_random_sums_of_thin_products_are_numpy_s(seed):
     shared = rng.normal(size=(WIDTH, WIDTH))
     own = [rng.normal(size=(TASKS, *shape)) for shape in [*[(3, WIDTH)] * 4, (WIDTH,), ()]]
     with lazy.session(compiled=False):
-        stacked = [lazy.per_task(lazy.to_tensor(x)) for x in own]
+        stacked = [lazy.per_task(to_tensor(x)) for x in own]
         found = lazy.apply(on_nodes, shared, *stacked, 0.3, seed=seed)
     each = [expression(Arrays, seed, shared, *task, 0.3) for task in zip(*own, strict=True)]
     left, right, vectors = map(np.stack, zip(*each, strict=True))

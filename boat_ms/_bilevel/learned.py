@@ -1,28 +1,17 @@
-"""Inner learning rates that are outer variables."""
+"""The parts of an inner update that may read the outer parameters: rate, transform and prox."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from boat_ms._engine.transforms import lazy
-from boat_ms._engine.transforms.lazy import Array
-from boat_ms._engine.transforms.space import Space, join
+from boat_ms._engine.frontend.batch import FlatBatch, take_apart
+from boat_ms._engine.transforms.space import Space
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.methods._objective import Objective
-
-
-class OfOuter(Objective):
-    """A function of the outer parameters alone, which can be asked at any inner ones."""
-
-    def __init__(self, function: Objective) -> None:
-        self._function, self._nothing = function, lazy.apply(join)
-
-    def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
-        return self._function.evaluate(oracle, x, self._nothing, v)
 
 
 def _own_rates(optimizer: Any, inner: Space) -> list[Any]:
@@ -76,3 +65,30 @@ def _fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
         return bool(np.prod(np.broadcast_shapes(shape, target)) == np.prod(target))
     except ValueError:
         return False
+
+
+def hooks(transform: Any, prox: Any, inner: Space) -> dict[str, tuple[Any, FlatBatch]]:
+    """Those that are given, as functions like a loss, each with an argument to trace it on."""
+    shapes = inner.shapes
+
+    def like_loss(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def call(batch: Any, hyper: Any, model: Any) -> list[Tensor]:
+            given = function(list(batch[0]), hyper, batch[1])
+            parts = list(given) if isinstance(given, list | tuple) else [given]
+            got = [part.shape if isinstance(part, Tensor) else part for part in parts]
+            if got != list(shapes):
+                raise BoatValueError(
+                    f"The inner {name} returned {got}. It must give a Tensor for each inner "
+                    f"parameter, of the shapes {list(shapes)}."
+                )
+            return [part.astype(ms.float32) for part in parts]
+
+        return call
+
+    random, found = np.random.default_rng(0), {}
+    extras = {"transform": np.zeros((), np.int32), "prox": 0.1}
+    for name, function in {"transform": transform, "prox": prox}.items():
+        if function is not None:
+            values = [random.standard_normal(shape, np.float32) for shape in shapes]
+            found[name] = like_loss(function, name), take_apart((values, extras[name]))
+    return found
