@@ -1,5 +1,6 @@
 # Every target makes the environment it needs. Choose an interpreter with `make PYTHON=...`.
-VENV ?= .venv
+# `make test MINDSPORE=2.7.1` uses that release, in an environment of its own.
+VENV ?= .venv$(if $(MINDSPORE),-mindspore-$(MINDSPORE))
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
 
@@ -14,7 +15,7 @@ demo: $(STAMP)
 
 # The tests of one file share compiled graphs, so a file stays on one worker.
 test: $(STAMP)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
 
 lint: $(STAMP)
 	$(BIN)/ruff check .
@@ -30,10 +31,10 @@ bench: $(STAMP)
 
 $(BIN)/python:
 	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || { \
-		echo "MindSpore 2.10 needs Python 3.10, 3.11 or 3.12, with the venv module." >&2; \
+		echo "This package needs Python 3.10, 3.11 or 3.12, with the venv module." >&2; \
 		echo "Install one, or name it: make PYTHON=/path/to/python3.12" >&2; exit 1; }
 	"$(PYTHON)" -m venv $(VENV)
 
 $(STAMP): setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev]" $(if $(MINDSPORE),mindspore==$(MINDSPORE))
 	touch $@

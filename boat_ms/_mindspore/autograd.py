@@ -10,10 +10,9 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
-from mindspore._c_expression import run_backward
-from mindspore.graph.api import _pynative_executor
 
-from boat_ms._mindspore import capture
+from boat_ms._mindspore import capture, releases, saved_values
+from boat_ms._mindspore.releases import _pynative_executor, run_backward
 from boat_ms.errors import BoatRuntimeError
 
 __all__ = [
@@ -73,6 +72,8 @@ def position(tensor: Tensor) -> int:
 
 def present_position() -> int:
     """A place after every operation so far, and before every later one."""
+    if not releases.HAS_OPEN_TAPE:
+        return 0
     probe = Tensor(0.0)
     set_tracked(probe, True)
     with recording():
@@ -89,7 +90,7 @@ def backward(
     if leaves := [i for i, tensor in enumerate(inputs) if is_leaf(tensor)]:
         passes.append(leaves)
     grads: dict[int, Tensor | None] = {}
-    with recording(False):
+    with recording(False), saved_values.restored(outputs):
         for indices in passes:
             found = run_backward(
                 tuple(outputs),

@@ -13,11 +13,16 @@ from typing import Any
 from mindspore import Tensor, ops
 from mindspore._c_expression import TraceRecorder
 from mindspore.common.recompute import _RecomputeCell
-from mindspore.graph.api import _pynative_executor
-from mindspore.graph.jit_config import _DEFAULT_JIT_CONFIG
-from mindspore.graph.jit_context import JitContext, set_jit_context
 from mindspore.ops.composite.base import GradOperation, _Grad
 from mindspore.ops.operations._inner_ops import CellBackwardHook
+
+from boat_ms._mindspore.releases import (
+    END_GRAPH_OPTIONS,
+    JitContext,
+    _pynative_executor,
+    jit_context,
+    set_jit_context,
+)
 
 #: ``observe(name, primitive or None, arguments, result)``, called after each operation has run.
 Observer = Callable[[str, Any, tuple[Any, ...], Any], None]
@@ -47,7 +52,7 @@ class _Context(JitContext):
 
     def __init__(self, observe: Observer | None) -> None:
         super().__init__()
-        self._observe: Any = observe
+        self.observe: Any = observe
         self._thread = observe and threading.get_ident()
         self._last: tuple[Any, Any] = (None, None)
 
@@ -58,13 +63,13 @@ class _Context(JitContext):
         # Many primitives report twice, from C++ and then from Python.
         repeated = self._last[0] is prim and self._last[1] is prim_res
         if not repeated and self:
-            self._observe(prim.name, prim, args, prim_res)
+            self.observe(prim.name, prim, args, prim_res)
             self._last = (prim, prim_res)
         return prim_res
 
     def prepare_op(self, prim_name: str, prim_res: Any, *args: Any) -> Any:
         if self:
-            self._observe(prim_name, None, args, prim_res)
+            self.observe(prim_name, None, args, prim_res)
         # No arguments: MindSpore's own recorder must learn nothing that it could trip over.
         return (prim_res, *_NOWHERE, ())
 
@@ -82,15 +87,19 @@ def observing(observe: Observer) -> Iterator[None]:
     Those written in C++ report only while MindSpore's recorder is on, so it records an empty graph.
     """
     recorder, dummy = TraceRecorder.get_instance(), Tensor([0.0])
-    # Other threads report as soon as the recorder is on, and a little after: never to None.
-    set_jit_context(_Context(None))
-    recorder.begin_graph("boat_ms", "boat_ms.empty", *_NOWHERE, dummy)
+    enclosing = jit_context()
+    nested = isinstance(enclosing, _Context) and enclosing.observe is not None
+    if not nested:
+        # Other threads report as soon as the recorder is on, and a little after: never to None.
+        set_jit_context(_Context(None))
+        recorder.begin_graph("boat_ms", "boat_ms.empty", *_NOWHERE, dummy)
     set_jit_context(_Context(observe))
     try:
         yield
     finally:
-        set_jit_context(_Context(None))
-        recorder.end_graph(*_NOWHERE, _DEFAULT_JIT_CONFIG, dummy)
+        set_jit_context(enclosing if nested else _Context(None))
+        if not nested:
+            recorder.end_graph(*_NOWHERE, *END_GRAPH_OPTIONS, dummy)
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from mindspore import Tensor, ops
-from mindspore.graph.api import _JitExecutor, _pynative_executor
 from mindspore.ops import auto_generate
+
+from boat_ms._mindspore.releases import _JitExecutor, _pynative_executor
 
 _SERIAL = itertools.count(1)
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from mindspore import Parameter, Tensor, log, nn, ops
-from mindspore.graph import api
+
+from boat_ms._mindspore.releases import api
 
 __all__ = ["has_forward_hooks", "quiet", "registered_parameters", "sub_cells", "uncompiled"]
 

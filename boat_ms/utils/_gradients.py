@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._mindspore import autograd, compiler
+from boat_ms._mindspore import autograd, compiler, releases, saved_values
 from boat_ms.errors import BoatError, BoatRuntimeError, BoatTypeError, BoatValueError
 from boat_ms.utils._checks import matching, tensor_list
 
@@ -44,6 +44,11 @@ def _tracked_since(tensor: Tensor) -> float:
 
 @contextmanager
 def _recording() -> Iterator[None]:
+    if not releases.HAS_OPEN_TAPE:
+        raise BoatRuntimeError(
+            f"MindSpore {ms.__version__} records gradients only inside ms.grad. Use that or "
+            "boat_ms.func.grad here, or install MindSpore 2.7.1 or later."
+        )
     if ms.get_context("mode") == ms.GRAPH_MODE:
         raise BoatRuntimeError(
             "In GRAPH_MODE, Cells run outside the recording and their gradients would be lost. "
@@ -98,10 +103,8 @@ def record_grad(*tensors: Tensor) -> Iterator[None]:
                 "require_model_grad, or give grad_unused_zero a function."
             )
     track(watched)
-    # The tape keeps references, so a Parameter updated in place would change a past gradient.
     # Compiled code would escape the copying.
-    copies = ms.saved_tensors_hooks(ops.deepcopy, lambda saved: saved)
-    with _recording(), copies, compiler.environment("MS_JIT", "0"):
+    with _recording(), saved_values.copying(), compiler.environment("MS_JIT", "0"):
         yield
 
 

@@ -10,18 +10,17 @@ import numpy as np
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._mindspore import capture, compiler
+from boat_ms._mindspore import capture, compiler, releases
 
 NAMES = [
     ("mindspore._c_expression", "TraceRecorder.get_instance"),
     ("mindspore._c_expression", "TraceRecorder.begin_graph"),
     ("mindspore._c_expression", "TraceRecorder.end_graph"),
-    ("mindspore.graph.jit_config", "_DEFAULT_JIT_CONFIG"),
-    ("mindspore.graph.jit_context", "set_jit_context"),
-    ("mindspore.graph.jit_context", "JitContext"),
-    ("mindspore.graph.api", "_JitExecutor.compile"),
-    ("mindspore.graph.api", "_pynative_executor.sync"),
-    ("mindspore.graph.api", "_pynative_executor.clear_res"),
+    (releases.contexts.__name__, "set_jit_context"),
+    (releases.contexts.__name__, "JitContext"),
+    (releases.api.__name__, "_JitExecutor.compile"),
+    (releases.api.__name__, "_pynative_executor.sync"),
+    (releases.api.__name__, "_pynative_executor.clear_res"),
     ("mindspore.ops.auto_generate", "ReluGrad"),
     ("mindspore.common.recompute", "_RecomputeCell"),
     ("mindspore.ops.operations._inner_ops", "CellBackwardHook"),
@@ -66,7 +65,7 @@ def test_observing_ends_after_an_exception():
 
 @pytest.mark.parametrize(
     "read",
-    [float, int, bool, np.asarray, np.array, repr]
+    [float, int, bool, np.asarray, np.array]
     + [operator.methodcaller(name) for name in ("item", "tolist", "numpy", "asnumpy")],
 )
 def test_every_way_to_the_host_passes_a_listed_method(read):
@@ -79,7 +78,7 @@ def test_every_way_to_the_host_passes_a_listed_method(read):
     x = Tensor([2.0]) * 1
     with capture.patched({(Tensor, name): note for name in capture.HOST_READS}):
         read(x)
-    assert calls or read is repr
+    assert calls
 
 
 def test_no_grad_blocks_are_seen():

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from mindspore import mint, nn, ops
 from mindspore.experimental import optim
-from mindspore.graph import api
 
 from boat_ms._mindspore import optimizers as private
+from boat_ms._mindspore.releases import api
 from boat_ms._rules import NativeOptimizer
 from boat_ms.errors import BoatError, BoatTypeError, BoatValueError, CheckpointError
 

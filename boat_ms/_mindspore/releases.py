@@ -1,0 +1,28 @@
+"""What differs among the MindSpore releases that the package supports."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import _c_expression
+
+RELEASE = tuple(int(part) for part in ms.__version__.split(".")[:3] if part.isdigit())
+
+if RELEASE >= (2, 9):
+    from mindspore.graph import api
+    from mindspore.graph import jit_context as contexts
+else:
+    from mindspore.common import api
+    from mindspore.common import jit_context as contexts
+
+_JitExecutor, _pynative_executor = api._JitExecutor, api._pynative_executor
+JitContext = contexts.JitContext
+jit_context, set_jit_context = contexts.jit_context, contexts.set_jit_context
+
+#: What the trace recorder's ``end_graph`` takes between the source lines and the results.
+END_GRAPH_OPTIONS = (ms.JitConfig().jit_config_dict,) if RELEASE >= (2, 7, 1) else ()
+
+#: Whether the eager tape can be driven outside ``ms.grad``.
+HAS_OPEN_TAPE = RELEASE >= (2, 7, 1)
+run_backward: Any = _c_expression.run_backward if HAS_OPEN_TAPE else None
+#: Whether the tape can be told to copy what it saves. If not, `saved_values` makes up for it.
+HAS_SAVED_TENSOR_HOOKS = RELEASE >= (2, 8)
