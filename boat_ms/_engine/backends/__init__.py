@@ -1,17 +1,41 @@
 """Turns a graph into something that runs. The backends know nothing of each other."""
 
+import functools
+import os
+import warnings
+
 import mindspore as ms
 
 from boat_ms._engine.backends.base import Backend, Value, as_numpy, as_tensor
+from boat_ms._engine.backends.c.backend import C
+from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain
 from boat_ms._engine.backends.executable import Executable
 from boat_ms._engine.backends.interpreter.backend import Interpreter
 from boat_ms._engine.backends.native.backend import Native
+from boat_ms.errors import PerformanceWarning
 
 __all__ = ["Backend", "Executable", "Value", "as_numpy", "as_tensor", "default"]
 
 
 def default(compiled: bool = True) -> Backend:
     """The fastest backend here or, unless ``compiled``, the one that starts soonest."""
-    if not compiled and ms.get_context("device_target") == "CPU":
+    if ms.get_context("device_target") != "CPU":
+        return Native(compiled)
+    if not compiled or os.environ.get("BOAT_MS_FUSE") == "0":
         return Interpreter()
-    return Native(compiled)
+    return _compiling(os.environ.get("CC", "").strip() or "cc")
+
+
+@functools.cache
+def _compiling(command: str) -> Backend:
+    try:
+        return C(Toolchain(command))
+    except CompilerError as error:
+        warnings.warn(
+            f"Steps will run several times more slowly, because C cannot be compiled: {error}\n"
+            "Install GCC 9 or later, or Clang, and name it in the environment variable CC if it is "
+            "not `cc`. BOAT_MS_FUSE=0 does without one, and without this warning.",
+            PerformanceWarning,
+            stacklevel=2,
+        )
+        return Interpreter()

@@ -36,20 +36,16 @@ def evaluate(functions, values, compiled):
     return zip(results, exact, strict=True)
 
 
-@pytest.mark.parametrize(
-    ("compiled", "fuse"), [(False, "0"), (Native(False), "0"), (True, "0"), (True, "1")]
-)
-def test_relative_error_from_tiny_arguments_to_large(compiled, fuse, monkeypatch):
-    monkeypatch.setenv("BOAT_MS_FUSE", fuse)
+@pytest.mark.parametrize("compiled", [False, True, Native(False), Native(True)])
+def test_relative_error_from_tiny_arguments_to_large(compiled):
     sizes = np.geomspace(1e-12, 20, 4000, dtype="f")
     for ours, exact in evaluate(EXACT, np.r_[-sizes, 0, sizes].astype("f"), compiled):
         defined = np.isfinite(exact)
         np.testing.assert_allclose(ours[defined], exact[defined], rtol=2e-5)
 
 
-@pytest.mark.parametrize("compiled", [False, Native(False), True])
-def test_limits_and_poles(compiled, monkeypatch):
-    monkeypatch.setenv("BOAT_MS_FUSE", "0")
+@pytest.mark.parametrize("compiled", [False, True, Native(False), Native(True)])
+def test_limits_and_poles(compiled):
     values = np.array([-np.inf, -1e30, -200, -2, -1, 0, 1e30, np.inf, np.nan], "f")
     for ours, exact in evaluate([p.tanh, p.expm1, p.log1p, p.softplus], values, compiled):
         np.testing.assert_allclose(ours, exact, rtol=2e-5, atol=1e-36)

@@ -1,4 +1,4 @@
-"""Accurate forms of the functions whose CPU kernels lose digits. Fused C needs none of them."""
+"""Accurate forms of the functions whose CPU kernels lose digits."""
 
 from __future__ import annotations
 

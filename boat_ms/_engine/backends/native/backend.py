@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.backends.base import Backend, Runnable, Value, as_tensor
-from boat_ms._engine.backends.native import accuracy, fusion, kernels
+from boat_ms._engine.backends.native import accuracy, kernels
 from boat_ms._engine.backends.native.loops import with_host_loops
 from boat_ms._engine.backends.native.views import Buffer, Names, View, Writer, dense
 from boat_ms._engine.ir.graph import INPUT, Node, Program, ordered
@@ -46,10 +46,8 @@ class _Function:
         self._names = [f"a{i}" for i in self._used]
         self._compiled = compiled and bool(self._used)
         self._run: Callable[..., Any] | None = None
-        self._direct: Callable[..., Any] | None = None
-        halved = any(node.dtype == np.float16 for node in order)  # C has no portable half type
-        writer = Writer(fusing=self._compiled and not halved and fusion.available())
-        if not (writer.fusing or as_eager):
+        writer = Writer()
+        if not as_eager:
             program = Program(program.inputs, tuple(accuracy.sharpened(program.outputs)))
             order = ordered(program.outputs)
         views: dict[Node, View] = {}
@@ -63,11 +61,7 @@ class _Function:
                 args = (views[arg] for arg in node.args)
                 views[node] = kernels.KERNELS[node.op](writer, node, *args)
         results = Names(kernels.result(writer, views[n]) for n in program.outputs if n.size)
-        if writer.fusing:
-            lines = fusion.fuse(writer, self._names, results)
-            if not isinstance(lines, list):
-                self._direct, lines = lines, ["# fused into one C function"]
-        elif self._compiled:
+        if self._compiled:
             lines = [str(instruction) for instruction in writer.instructions]
         else:
             lines = _interpreted(writer, results)
@@ -78,7 +72,7 @@ class _Function:
     def __call__(self, args: Sequence[Value]) -> Sequence[Value]:
         used = [args[i] for i in self._used]
         try:
-            results: Sequence[Value] = (self._direct or self._through_mindspore)(*used)
+            results: Sequence[Value] = self._through_mindspore(*used)
         except (RuntimeError, ValueError, IndexError) as error:
             self._run = None  # a graph that has failed cannot run again
             if _out_of_range(error):
@@ -106,9 +100,8 @@ class _Function:
 
 
 def _out_of_range(error: Exception) -> bool:
-    # MindSpore's runtime tells only in words which kernel failed, or what a custom one returned.
-    signs = "'Gather'", f") is {fusion.OUT_OF_RANGE}."
-    return isinstance(error, IndexError) or any(sign in str(error) for sign in signs)
+    # MindSpore's runtime tells only in words which kernel failed.
+    return isinstance(error, IndexError) or "'Gather'" in str(error)
 
 
 def _interpreted(writer: Writer, results: Sequence[str]) -> list[str]:

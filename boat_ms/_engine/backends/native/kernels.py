@@ -91,7 +91,7 @@ def _elementwise(w: Writer, node: Node, *views: View) -> View:
     if node.op is elementwise.GATE and node.args[0] is node.args[1]:
         name, views = "ReLU", views[:1]
     order = _shared_order(views)
-    same_shape = name in _SAME_SHAPE and not w.fusing
+    same_shape = name in _SAME_SHAPE
     place = w.solid if same_shape else w.arranged
     views = tuple(place(view, order) for view in views)
     blocks = runs_of(order, lambda axis: [view.strides[axis] == 0 for view in views])
@@ -156,7 +156,7 @@ def _concat(w: Writer, node: Node, *parts: View) -> View:
 
 def _reduce_block(w: Writer, name: str, x: Buffer, before: int, n: int, after: int) -> Buffer:
     """Reduce the middle axis of ``x[before, n, after]``."""
-    on_cpu = not w.fusing and ms.get_context("device_target") == "CPU"
+    on_cpu = ms.get_context("device_target") == "CPU"
     # The CPU sums any axis but the first one entry at a time; a product with ones is far faster.
     if on_cpu and name == "ReduceSum" and x.dtype == FLOAT and before * n * after >= 8192:
         if after == 1:

@@ -108,20 +108,14 @@ class Instruction(NamedTuple):
 
 
 class Writer:
-    """Collects the kernel calls of one function, and the objects that they name.
+    """Collects the kernel calls of one function, and the objects that they name."""
 
-    Args:
-        fusing: Whether the calls will be fused, so that slow stock kernels need no detours.
-    """
-
-    def __init__(self, *, fusing: bool = False) -> None:
-        self.fusing = fusing
+    def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.objects: dict[str, Any] = {}
-        #: By name: each variable's shape and type, each constant, each primitive's kind.
+        #: By name: each variable's shape and type, and each constant.
         self.kinds: dict[str, tuple[Shape, np.dtype]] = {}
         self.values: dict[str, np.ndarray] = {}
-        self.kernels: dict[str, tuple[str, tuple[Any, ...]]] = {}
         self._known: dict[Hashable, Any] = {}
 
     def refer(self, key: Hashable, make: Any) -> str:
@@ -133,7 +127,6 @@ class Writer:
 
     def primitive(self, kind: str, *attributes: Any) -> str:
         name = self.refer((kind, attributes), lambda: compiler.primitive(kind, *attributes))
-        self.kernels[name] = (kind, attributes)
         return name
 
     def argument(self, name: str, shape: Shape, dtype: np.dtype) -> Buffer:

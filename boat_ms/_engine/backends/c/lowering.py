@@ -1,0 +1,376 @@
+"""Lowers a graph to steps, and decides which values are stored, and in what layout."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from boat_ms._engine.backends.c import host, views
+from boat_ms._engine.backends.c.nests import Expression, load, nest
+from boat_ms._engine.backends.c.operations import CHEAP, is_half
+from boat_ms._engine.backends.c.rewrites import PAD, STRIDED
+from boat_ms._engine.backends.c.steps import Contraction, Host, Nest, Repeat, Row, Step
+from boat_ms._engine.backends.c.views import Buffer, Runs, View
+from boat_ms._engine.ir.graph import CONSTANT, ITEM, Node, Op, Program, ordered
+from boat_ms._engine.ir.primitives import elementwise, indexing, reduction, structure
+from boat_ms._engine.ir.primitives.contraction import CONTRACT
+from boat_ms._engine.ir.scan import SCAN, Loop
+
+#: An expression is stored once it has this many operations, or reads this many large arrays.
+_MOST_OPERATIONS, _MOST_STREAMS = 40, 10
+#: One that has several readers is recomputed by each, if it has no more operations than this.
+_RECOMPUTED = 5
+
+Box = Sequence[tuple[int, int]]
+
+
+def lower(program: Program) -> tuple[list[Step], list[Buffer], list[Buffer]]:
+    """The steps, and the buffers of the arguments and of the results."""
+    inputs, outputs = ([_dense(x, external=True) for x in part] for part in program)
+    scope = _Scope(program, inputs)
+    for node, view in zip(program.outputs, outputs, strict=True):
+        scope.store(node, view)
+    return scope.steps, [x.buffer for x in inputs], [x.buffer for x in outputs]
+
+
+def _dense(node: Node, runs: Runs | None = None, **options: Any) -> View:
+    return View(Buffer(node.size, node.dtype, **options), runs or views.row_major(node.size))
+
+
+def _filled(value: np.ndarray, size: int) -> Expression:
+    if value.item() in (0, 1) and not np.signbit(float(value.item())):
+        return Expression("literal", value.dtype, detail=int(value.item()))
+    return load(View(Buffer(1, value.dtype, data=value), views.repeated(size)))
+
+
+def _source(node: Node) -> Node:
+    return node.args[0] if node.op is structure.RESHAPE else node
+
+
+class _Scope:
+    """Lowers the program, or the body of one of its loops."""
+
+    def __init__(self, program: Program, inputs: Sequence[View]) -> None:
+        self.steps: list[Step] = []
+        self._values = dict(zip(program.inputs, map(load, inputs), strict=True))
+        self._results: dict[Node, list[View]] = {}
+        #: The buffers that steps of this scope have made, which may still be moved.
+        self._own: set[Buffer] = set()
+        order = ordered(program.outputs)
+        self._readers: dict[Node, list[Node | None]] = collections.defaultdict(list)
+        for node in order:
+            if node.op is not structure.RESHAPE:
+                for arg in dict.fromkeys(map(_source, node.args)):
+                    self._readers[arg].append(node)
+        for node in program.outputs:
+            self._readers[_source(node)].append(None)
+        for node in order:
+            if node.size == 0:
+                self._values[node] = load(_dense(node, data=np.zeros(1, node.dtype)))
+            elif node.op is SCAN:
+                self._results[node] = self._loop(node.params[0], node.args)
+            elif node not in self._values and node.op is not structure.RESHAPE:
+                value = _RULES.get(node.op, _Scope._on_host)(self, node)
+                self._values[node] = load(value) if isinstance(value, View) else value
+                if self._values[node].args and not self._stays_lazy(node):
+                    self.view(node)
+
+    def _stays_lazy(self, node: Node) -> bool:
+        value, readers = self._values[node], self._readers[node]
+        streams = sum(4 * view.extent > node.size > 1 for view in value.reads)
+        if len(value.operations) >= _MOST_OPERATIONS or streams >= _MOST_STREAMS:
+            return False
+        if len(readers) == 1:
+            return True
+        if not all(reader is not None and reader.op in _FUSING for reader in readers):
+            return False
+        cheap = all(x.name in CHEAP for x in value.operations)
+        return cheap and streams <= 1 and len(value.operations) <= _RECOMPUTED
+
+    def _value(self, node: Node) -> Expression:
+        return self._values[node if node in self._values else _source(node)]
+
+    def _add(self, step: Step) -> View:
+        self.steps.append(step)
+        for view in step.writes:
+            view.buffer.writers.append(step)
+            self._own.add(view.buffer)
+        return step.writes[0]
+
+    def view(self, node: Node) -> View:
+        """The node's value in memory."""
+        value = self._value(node)
+        if value.name == "literal":
+            data = np.array(value.detail, value.dtype)
+            return View(Buffer(1, value.dtype, data=data), views.repeated(node.size))
+        if value.name != "load":
+            stored = self._add(nest("store", [value], node.size, views.row_major(node.size)))
+            value = self._values[_source(node)] = load(stored)
+        assert value.view is not None
+        return value.view
+
+    def _in_row_major(self, node: Node) -> View:
+        value, runs = self._value(node), views.row_major(node.size)
+        if value.name != "load" or value.view is None or value.view.runs != runs:
+            self._add(nest("store", [value], node.size, target := _dense(node)))
+            value = self._values[_source(node)] = load(target)
+        assert value.view is not None
+        return value.view
+
+    def _axes(self, node: Node, plain: Sequence[int] = ()) -> tuple[View, list[Runs]]:
+        """The node in memory and each axis's runs there. The ``plain`` axes have at most one."""
+        axes = views.by_axis((view := self.view(node)).runs, node.shape)
+        if axes is None or any(len(axes[axis]) > 1 for axis in plain):
+            axes = views.by_axis((view := self._in_row_major(node)).runs, node.shape)
+        assert axes is not None
+        return view, axes
+
+    def _operands(self, nodes: Sequence[Node], cuts: frozenset[int]) -> list[Expression]:
+        """The nodes' values, copied where need be so that one nest with these cuts reads all."""
+        found = []
+        for node in nodes:
+            value = self._value(node)
+            if not value.cuts <= cuts and views.nested(cuts | value.cuts) is None:
+                value = load(self._in_row_major(node))
+            cuts |= value.cuts
+            found.append(value)
+        return found
+
+    def store(self, node: Node, target: View) -> None:
+        """Put the node's value there: by having it computed there, if possible."""
+        if node.size == 0:
+            return
+        (value,) = self._operands([node], views.cuts(target.runs))
+        view = value.view if value.name == "load" else None
+        movable = view and view.buffer in self._own and view.buffer.is_temporary and view.is_whole
+        if view and movable and view.runs == target.runs:
+            view.buffer.home = target.buffer, target.offset
+            target.buffer.writers += view.buffer.writers
+            self._own.add(target.buffer)
+        else:
+            self._add(nest("store", [value], node.size, target))
+
+    def _layout(self, node: Node) -> Runs:
+        """The dense layout that is nearest to the one in which the node comes."""
+        value = self._value(node)
+        if node.size == 0 or value.name == "literal":
+            return views.row_major(node.size)
+        return nest("store", [value], node.size, views.row_major(node.size)).writes[0].runs
+
+    def _constant(self, node: Node) -> View | Expression:
+        value = node.params[0].value
+        return _filled(value, 1) if node.size == 1 else _dense(node, data=value)
+
+    def _item(self, node: Node) -> View:
+        return self._results[node.args[0]][node.params[0]]
+
+    def _elementwise(self, node: Node) -> Expression:
+        return Expression(node.op.name, node.dtype, self._operands(node.args, frozenset()))
+
+    def _transpose(self, node: Node) -> View:
+        view, axes = self._axes(node.args[0])
+        return view._replace(runs=views.joined(axes[axis] for axis in node.params[0]))
+
+    def _broadcast(self, node: Node) -> View | Expression:
+        if (value := self._value(node.args[0])).name == "literal":
+            return value
+        view, axes = self._axes(node.args[0])
+        runs = (own or views.repeated(n) for own, n in zip(axes, node.shape, strict=True))
+        return view._replace(runs=views.joined(runs))
+
+    def _narrow(self, node: Node) -> View:
+        axis, start, stop = node.params
+        view, axes = self._axes(node.args[0], [axis])
+        stride = _stride(axes[axis])
+        axes[axis] = ((stop - start, stride),)
+        return View(view.buffer, views.joined(axes), view.offset + start * stride)
+
+    def _strided(self, node: Node) -> View:
+        starts, walks = node.params
+        view, axes = self._axes(node.args[0], range(node.args[0].ndim))
+        strides = list(map(_stride, axes))
+        runs = ((n, strides[a] * step) for n, (a, step) in zip(node.shape, walks, strict=True))
+        offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+        return View(view.buffer, views.merged(runs), view.offset + offset)
+
+    def _boxes(self, node: Node, like: Node) -> tuple[View, Callable[[Box], View]]:
+        """A new array laid out like another of its rank, and a function to view a part of it."""
+        axes = views.by_axis(self._layout(like), like.shape) or []
+        order = list(range(node.ndim))
+        if axes and all(len(own) < 2 for own in axes):
+            places = [axis for axis in order if axes[axis]]
+            for place, axis in zip(
+                places, sorted(places, key=lambda a: -axes[a][0][1]), strict=True
+            ):
+                order[place] = axis
+        strides = views.dense_strides(node.shape, order)
+        whole = _dense(node, views.merged(zip(node.shape, strides, strict=True)))
+
+        def part(box: Box) -> View:
+            sides = list(zip(box, strides, strict=True))
+            runs = views.merged((high - low, stride) for (low, high), stride in sides)
+            return View(whole.buffer, runs, sum(low * stride for (low, _), stride in sides))
+
+        return whole, part
+
+    def _concat(self, node: Node) -> View:
+        (axis,), box = node.params, [(0, n) for n in node.shape]
+        known = [x for x in node.args if structure.scalar_of(x) is None] or node.args
+        whole, part = self._boxes(node, max(known, key=lambda x: x.size))
+        box[axis] = (0, 0)
+        for arg in node.args:
+            box[axis] = (box[axis][1], box[axis][1] + arg.shape[axis])
+            self.store(arg, part(box))
+        return whole
+
+    def _pad(self, node: Node) -> View:
+        (x,), (before, value) = node.args, node.params
+        whole, part = self._boxes(node, x)
+        inside = [(low, low + n) for low, n in zip(before, x.shape, strict=True)]
+        self.store(x, part(inside))
+        for axis, (low, high) in enumerate(inside):
+            for side in (0, low), (high, node.shape[axis]):
+                box = [*inside[:axis], side, *((0, n) for n in node.shape[axis + 1 :])]
+                if size := math.prod(high - low for low, high in box):
+                    fill = _filled(np.array(value, node.dtype), size)
+                    self._add(nest("store", [fill], size, part(box)))
+        return whole
+
+    def _reduce(self, node: Node) -> View:
+        (x,), combine = node.args, "Add" if node.op is structure.SUM else "Maximum"
+        strides = views.dense_strides(x.shape, [a for a, n in enumerate(node.shape) if n > 1])
+        runs = views.merged(zip(x.shape, strides, strict=True))
+        operands = self._operands([x], views.cuts(runs))
+        combine = "LogicalOr" if node.dtype.kind == "b" else combine
+        view = self._add(nest("reduce", operands, x.size, runs, combine))
+        return view._replace(runs=views.merged(run for run in view.runs if run[1]))
+
+    def _spread_index(self, index: Node, before: Sequence[int], after: Sequence[int]) -> Expression:
+        view = self.view(index)
+        runs = [views.repeated(math.prod(before)), view.runs, views.repeated(math.prod(after))]
+        return load(view._replace(runs=views.joined(runs)))
+
+    def _take(self, node: Node) -> Expression:
+        (x, index), (axis,) = node.args, node.params
+        view, axes = self._axes(x, [axis]) if x.size else (self.view(x), [])
+        runs = views.joined([*axes[:axis], views.repeated(index.size), *axes[axis + 1 :]])
+        table = view._replace(runs=runs if x.size else views.repeated(node.size))
+        at = self._spread_index(index, x.shape[:axis], x.shape[axis + 1 :])
+        detail = (_stride(axes[axis]) if x.size else 0, x.shape[axis])
+        return Expression("take", node.dtype, [at], table, detail)
+
+    def _scatter(self, node: Node) -> View:
+        (x, index), (axis, size) = node.args, node.params
+        before, after = math.prod(node.shape[:axis]), math.prod(node.shape[axis + 1 :])
+        runs = views.merged([(before, size * after), (index.size, 0), (after, 1)])
+        at = self._spread_index(index, [before], [after])
+        operands = self._operands([x], views.cuts(runs) | at.cuts)
+        zero = Expression("literal", node.dtype, detail=0)
+        whole = self._add(nest("store", [zero], node.size, _dense(node)))
+        self._add(nest("scatter", [at, *operands], x.size, View(whole.buffer, runs), (after, size)))
+        return whole
+
+    def _contract(self, node: Node) -> View:
+        left, right, out = node.params
+        # The product widens a factor in half precision itself, a block at a time.
+        factors = list(node.args)
+        halves = [x for x in factors if x.op is elementwise.CAST and is_half(x.args[0].dtype)]
+        if halves:
+            largest = max(halves, key=lambda x: x.size)
+            factors[factors.index(largest)] = largest.args[0]
+        (a, in_a), (b, in_b) = map(self._axes, factors)
+        for k in set(left) & set(right):
+            pair = in_a[left.index(k)], in_b[right.index(k)]
+            if views.nested(views.cuts(pair[0]) | views.cuts(pair[1])) is None:
+                self._in_row_major(min(factors, key=lambda x: x.size))
+                (a, in_a), (b, in_b) = map(self._axes, factors)
+        c = _dense(node)
+        in_c = views.by_axis(c.runs, node.shape) or []
+        tables = [
+            dict(zip(*pair, strict=True)) for pair in ((left, in_a), (right, in_b), (out, in_c))
+        ]
+        groups = (
+            [k for k in out if k in left and k in right],
+            [k for k in out if k not in right],
+            [k for k in out if k not in left],
+            [k for k in left if k not in out],
+        )
+        indices: Any = [
+            tuple(views.joined(table.get(k, ()) for k in labels) for table in tables)
+            for labels in groups
+        ]
+        return self._add(Contraction([a, b], [c], indices))
+
+    def _on_host(self, node: Node) -> View:
+        reads, shapes = list(map(self._in_row_major, node.args)), [x.shape for x in node.args]
+        return self._add(Host(reads, [_dense(node)], host.function(node), [*shapes, node.shape]))
+
+    def _loop(self, loop: Loop, args: Sequence[Node]) -> list[View]:
+        constants, init, arrays = loop.split(args)
+        fixed = list(map(self.view, constants))
+        carry = [_dense(x, self._layout(x)) for x in init]
+        for node, view in zip(init, carry, strict=True):
+            if node.size:
+                self._add(nest("store", [self._value(node)], node.size, view))
+        rows, present = [], []
+        for node in arrays:
+            view, axes = self._axes(node, [0]) if node.size else (self.view(node), [()])
+            buffer = Buffer(node.size // max(loop.length, 1), node.dtype, external=True)
+            rows.append(Row(buffer, view, _stride(axes[0]), False))
+            present.append(View(buffer, views.joined(axes[1:])))
+        reads = [*fixed, *carry, *(row.array for row in rows)]
+
+        body = _Scope(loop.body, [*fixed, *carry, *present])
+        stacked = []
+        for node in loop.body.outputs[loop.carries :]:
+            row = _dense(node, body._layout(node), external=True)
+            body.store(node, row)
+            runs = views.merged([(loop.length, node.size), *row.runs])
+            stacked.append(View(Buffer(loop.length * node.size, node.dtype), runs))
+            rows.append(Row(row.buffer, stacked[-1], node.size, True))
+        updates = [
+            body._update(node, view, carry)
+            for node, view in zip(loop.body.outputs, carry, strict=False)
+            if node.size
+        ]
+        until = None if loop.until is None or stacked else carry[loop.until]
+        results = [*carry, *stacked]
+        self._add(
+            Repeat(reads, results, body.steps, loop.length, loop.reverse, rows, until, updates)
+        )
+        return results
+
+    def _update(self, node: Node, target: View, carry: Sequence[View]) -> Nest:
+        """The copy of a carry's next value into it, from memory that no such copy changes."""
+        (value,) = self._operands([node], views.cuts(target.runs))
+        if value.args or any(view.buffer is x.buffer for view in value.reads for x in carry):
+            value = load(self._add(nest("store", [value], node.size, _dense(node, target.runs))))
+        return nest("store", [value], node.size, target)
+
+
+def _stride(runs: Runs) -> int:
+    return runs[0][1] if runs else 0
+
+
+_RULES: Mapping[Op, Callable[[_Scope, Node], View | Expression]] = {
+    **dict.fromkeys(elementwise.KERNELS, _Scope._elementwise),
+    CONSTANT: _Scope._constant,
+    ITEM: _Scope._item,
+    CONTRACT: _Scope._contract,
+    PAD: _Scope._pad,
+    STRIDED: _Scope._strided,
+    structure.TRANSPOSE: _Scope._transpose,
+    structure.BROADCAST: _Scope._broadcast,
+    structure.NARROW: _Scope._narrow,
+    structure.CONCAT: _Scope._concat,
+    structure.SUM: _Scope._reduce,
+    reduction.MAX: _Scope._reduce,
+    indexing.TAKE: _Scope._take,
+    indexing.SCATTER: _Scope._scatter,
+}
+#: The operations that can compute their operands on the way.
+_FUSING = {*elementwise.KERNELS, structure.SUM, reduction.MAX}
