@@ -6,7 +6,7 @@ import pickle
 from dataclasses import dataclass
 
 from boat_ms._engine.backends.base import Backend
-from boat_ms._engine.backends.c import encoding
+from boat_ms._engine.backends.c import encoding, windows
 from boat_ms._engine.backends.c.runner import Runner
 from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain, symbol
 from boat_ms._engine.ir.digest import digest
@@ -22,7 +22,7 @@ class C(Backend):
     compiled = True
 
     def supports(self, node: Node) -> bool:
-        return False
+        return windows.supports(node)
 
     def compile(self, program: Program) -> Runner:
         tools, name = self.toolchain, digest(program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ import numpy as np
 from boat_ms._engine.backends.c import host, views
 from boat_ms._engine.backends.c.nests import Expression, load, nest
 from boat_ms._engine.backends.c.operations import CHEAP, is_half
-from boat_ms._engine.backends.c.rewrites import PAD, STRIDED
 from boat_ms._engine.backends.c.steps import Contraction, Host, Nest, Repeat, Row, Step
 from boat_ms._engine.backends.c.views import Buffer, Runs, View
+from boat_ms._engine.backends.c.windows import ASSEMBLE, STRIDED
 from boat_ms._engine.ir.graph import CONSTANT, ITEM, Node, Op, Program, ordered
 from boat_ms._engine.ir.primitives import elementwise, indexing, reduction, structure
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
@@ -25,6 +26,7 @@ _MOST_OPERATIONS, _MOST_STREAMS = 40, 10
 #: One that has several readers is recomputed by each, if it has no more operations than this.
 _RECOMPUTED = 5
 
+#: A start and a step on each axis.
 Box = Sequence[tuple[int, int]]
 
 
@@ -190,55 +192,39 @@ class _Scope:
         return View(view.buffer, views.joined(axes), view.offset + start * stride)
 
     def _strided(self, node: Node) -> View:
-        starts, walks = node.params
-        view, axes = self._axes(node.args[0], range(node.args[0].ndim))
+        (x,), (starts, walks) = node.args, node.params
+        pairs = list(zip(node.shape, walks, strict=True))
+        whole = [
+            a for a, n in enumerate(x.shape) if [y for y in pairs if y[1][0] == a] == [(n, (a, 1))]
+        ]
+        view, axes = self._axes(x, [axis for axis in range(x.ndim) if axis not in whole])
         strides = list(map(_stride, axes))
-        runs = ((n, strides[a] * step) for n, (a, step) in zip(node.shape, walks, strict=True))
+        runs = (axes[a] if a in whole else ((n, strides[a] * step),) for n, (a, step) in pairs)
         offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        return View(view.buffer, views.merged(runs), view.offset + offset)
+        return View(view.buffer, views.joined(runs), view.offset + offset)
 
-    def _boxes(self, node: Node, like: Node) -> tuple[View, Callable[[Box], View]]:
-        """A new array laid out like another of its rank, and a function to view a part of it."""
+    def _assemble(self, node: Node, boxes: Sequence[Box] = ()) -> View:
+        """The array is laid out as its largest part comes."""
+        like = max(node.args, key=lambda x: x.size * (structure.scalar_of(x) is None))
         axes = views.by_axis(self._layout(like), like.shape) or []
-        order = list(range(node.ndim))
-        if axes and all(len(own) < 2 for own in axes):
-            places = [axis for axis in order if axes[axis]]
-            for place, axis in zip(
-                places, sorted(places, key=lambda a: -axes[a][0][1]), strict=True
-            ):
-                order[place] = axis
+        order, long = list(range(node.ndim)), [axis for axis, own in enumerate(axes) if own]
+        for place, axis in zip(long, sorted(long, key=lambda a: -axes[a][-1][1]), strict=True):
+            order[place] = axis
         strides = views.dense_strides(node.shape, order)
         whole = _dense(node, views.merged(zip(node.shape, strides, strict=True)))
-
-        def part(box: Box) -> View:
-            sides = list(zip(box, strides, strict=True))
-            runs = views.merged((high - low, stride) for (low, high), stride in sides)
-            return View(whole.buffer, runs, sum(low * stride for (low, _), stride in sides))
-
-        return whole, part
+        for part, box in zip(node.args, boxes or node.params[0], strict=True):
+            sides = list(zip(part.shape, box, strides, strict=True))
+            runs = views.merged((n, step * stride) for n, (_, step), stride in sides)
+            offset = sum(start * stride for _, (start, _), stride in sides)
+            self.store(part, View(whole.buffer, runs, offset))
+        return whole
 
     def _concat(self, node: Node) -> View:
-        (axis,), box = node.params, [(0, n) for n in node.shape]
-        known = [x for x in node.args if structure.scalar_of(x) is None] or node.args
-        whole, part = self._boxes(node, max(known, key=lambda x: x.size))
-        box[axis] = (0, 0)
-        for arg in node.args:
-            box[axis] = (box[axis][1], box[axis][1] + arg.shape[axis])
-            self.store(arg, part(box))
-        return whole
-
-    def _pad(self, node: Node) -> View:
-        (x,), (before, value) = node.args, node.params
-        whole, part = self._boxes(node, x)
-        inside = [(low, low + n) for low, n in zip(before, x.shape, strict=True)]
-        self.store(x, part(inside))
-        for axis, (low, high) in enumerate(inside):
-            for side in (0, low), (high, node.shape[axis]):
-                box = [*inside[:axis], side, *((0, n) for n in node.shape[axis + 1 :])]
-                if size := math.prod(high - low for low, high in box):
-                    fill = _filled(np.array(value, node.dtype), size)
-                    self._add(nest("store", [fill], size, part(box)))
-        return whole
+        (axis,) = node.params
+        starts = itertools.accumulate((x.shape[axis] for x in node.args[:-1]), initial=0)
+        return self._assemble(
+            node, [[(s * (a == axis), 1) for a in range(node.ndim)] for s in starts]
+        )
 
     def _reduce(self, node: Node) -> View:
         (x,), combine = node.args, "Add" if node.op is structure.SUM else "Maximum"
@@ -361,7 +347,7 @@ _RULES: Mapping[Op, Callable[[_Scope, Node], View | Expression]] = {
     CONSTANT: _Scope._constant,
     ITEM: _Scope._item,
     CONTRACT: _Scope._contract,
-    PAD: _Scope._pad,
+    ASSEMBLE: _Scope._assemble,
     STRIDED: _Scope._strided,
     structure.TRANSPOSE: _Scope._transpose,
     structure.BROADCAST: _Scope._broadcast,

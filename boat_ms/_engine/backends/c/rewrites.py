@@ -5,20 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from boat_ms._engine.backends.c import windows
 from boat_ms._engine.backends.c.operations import is_half
 from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import FLOAT, Node, Op, rebuild
+from boat_ms._engine.ir.graph import FLOAT, Node, rebuild, rewrite
 from boat_ms._engine.ir.primitives import indexing, reduction, structure
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
+from boat_ms._engine.ir.primitives.convolution import CONVOLUTIONS
 
-#: Its parameters are the padding before each axis, and the value.
-PAD = Op("pad")
-#: A view. Its parameters are the start on each axis of the argument, and for each axis of the
-#: result, the axis of the argument that it walks and its step there.
-STRIDED = Op("strided")
-
-_ADDING = (CONTRACT, structure.SUM, indexing.SCATTER, reduction.CUMSUM)
+_ADDING = (CONTRACT, structure.SUM, indexing.SCATTER, reduction.CUMSUM, *CONVOLUTIONS)
 #: A batch of products with fewer multiplications each is better vectorised along the batch.
 _TINY = 64
 
@@ -31,6 +27,9 @@ def _rule(node: Node) -> Node:
     if node.op in _ADDING and is_half(node.dtype):
         args = [p.cast(x, FLOAT) if is_half(x.dtype) else x for x in node.args]
         return p.cast(_rule(rebuild(node, args)), node.dtype)
+    if node.op in windows.RULES:
+        parts, given = windows.RULES[node.op](node), {x: x for x in node.args}
+        return rewrite([parts], given, lambda part, args: _rule(rebuild(part, args)))[0]
     if node.op is CONTRACT:
         return _contract(node)
     if node.op is reduction.ARGMAX:

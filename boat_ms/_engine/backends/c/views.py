@@ -90,15 +90,6 @@ def is_dense(runs: Runs) -> bool:
     return not ordered or (len(ordered) == 1 and ordered[0][1] == 1)
 
 
-def dense_like(runs: Runs) -> Runs:
-    """A dense walk whose loops lie in memory in the same order as these."""
-    if not all(stride for _, stride in runs):
-        return row_major(math.prod(n for n, _ in runs))
-    order = sorted(range(len(runs)), key=lambda axis: -abs(runs[axis][1]))
-    sizes = [n for n, _ in runs]
-    return merged(zip(sizes, dense_strides(sizes, order), strict=True))
-
-
 def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     """Strides that lay out these axes, the outermost first, and repeat along the others."""
     strides, step = [0] * len(sizes), 1
