@@ -167,7 +167,7 @@ class Hook:
     function: Compiled
 
     def __call__(self, x: Any, values: Sequence[Any], extra: Any) -> Sequence[Any]:
-        function = self.function.redrawn(extra) if extra.dtype.kind == "i" else self.function
+        function = self.function.redrawn(extra) if extra.kind[1].kind == "i" else self.function
         data = [*values, extra]
         results: Sequence[Node] = replace(function, data=data).apply("outputs", x, lazy.apply(join))
         return results

@@ -118,8 +118,8 @@ class Bilevel:
         if not loops.is_rolled(steps):
 
             def iterate(state: Any, k: int) -> tuple[Any, Any]:
-                *state, output = body(*state, k)
-                return state, output
+                point, carry, output = body(state[0], state[1], k)
+                return (point, carry), output
 
             (point, carry), outputs = xp.scan(iterate, (point, carry), steps)
             return point, carry, outputs
