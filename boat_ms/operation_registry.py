@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from boat_ms._compat import values
+from boat_ms._compat import selection, values
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 __all__ = ["Operation_REGISTRY", "get_registered_operation", "register_class"]
@@ -12,7 +12,7 @@ __all__ = ["Operation_REGISTRY", "get_registered_operation", "register_class"]
 _Class = TypeVar("_Class", bound=type)
 
 #: Each operation's class, by its name.
-Operation_REGISTRY: dict[str, Any] = {}
+Operation_REGISTRY: dict[str, Any] = selection.REGISTRY
 
 
 def register_class(cls: _Class) -> _Class:

@@ -13,8 +13,9 @@ from boat_ms._compat.builtin import Builtin
 from boat_ms._compat.values import StatusError
 from boat_ms.errors import BoatValueError, BoatWarning
 from boat_ms.methods import Method
-from boat_ms.operation_registry import Operation_REGISTRY
 
+#: Each operation's class, by its name.
+REGISTRY: dict[str, Any] = {}
 LIBRARIES = {
     "fo_op": ("VSO", "VFO", "MESO", "PGDO", "ALTO", "GAFFO"),
     "gm_op": ("NGD", "GDA", "DI", "DM"),
@@ -26,9 +27,9 @@ _PROTOCOLS = {"gm_op": "optimize", "na_op": "compute_gradients"}
 
 def known() -> dict[str, Any]:
     """Every class that a configuration can name. BOAT's names come before the native ones."""
-    taken = {name.upper() for name in Operation_REGISTRY}
+    taken = {name.upper() for name in REGISTRY}
     native = {name: methods.lookup(name) for name in methods.names() if name.upper() not in taken}
-    return native | Operation_REGISTRY
+    return native | REGISTRY
 
 
 def listed(config: Mapping[str, Any], key: str) -> list[Any]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 from mindspore import nn
+from support.problems import Holder, central_difference, flat, relative_error
 
 import boat_ms as boat
-from support.problems import Holder, central_difference, flat, relative_error
 
 X0, W0 = np.array([0.5, 1.0, 1.5]), np.array([0.3, -0.6, 0.9])
 DATA, RATE, STEPS = np.array([1.0, -2.0, 0.5]), 0.1, 2

@@ -2,9 +2,9 @@
 
 import numpy as np
 from mindspore import Tensor, nn, ops
+from support.problems import Ridge, flat
 
 import boat_ms as boat
-from support.problems import Ridge, flat
 
 RATE, UPPER_RATE = 0.4, 0.5
 

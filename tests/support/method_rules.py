@@ -5,9 +5,9 @@ A rule is ``rule(f, F, x, y, memory, t) -> (hypergradient, next y)``; it may wri
 
 import numpy as np
 from mindspore import nn, ops
+from support.problems import Holder, central_difference
 
 import boat_ms as boat
-from support.problems import Holder, central_difference
 
 SIZE, STEPS, RATE, OUTER_RATE = 3, 3, 0.3, 0.2
 _random = np.random.default_rng(1)

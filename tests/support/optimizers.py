@@ -2,9 +2,9 @@
 
 import numpy as np
 from mindspore import nn, ops
+from support.problems import Holder, Ridge, flat, relative_error
 
 import boat_ms as boat
-from support.problems import Holder, Ridge, flat, relative_error
 
 
 class Descent(nn.Optimizer):

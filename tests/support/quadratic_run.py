@@ -2,10 +2,10 @@
 
 import numpy as np
 from mindspore import nn, ops
+from support.problems import Holder
 
 import boat_ms as boat
 from boat_ms.callbacks import Event, Phase, handles
-from support.problems import Holder
 
 BATCH = np.ones((2, 3), np.float32)
 
