@@ -26,9 +26,10 @@ lint: $(STAMP)
 docs: $(STAMP)
 	$(BIN)/python -m sphinx -E -W --keep-going -b html docs docs/_build/html
 
-# The script installs the libraries it compares against in .venv-peers.
+# The script installs the libraries it compares against in .venv-peers. For some of the tables:
+# make bench ARGS="--parts compare --workloads lstm resnet"
 bench: $(STAMP)
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/python:
 	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || { \

@@ -1,4 +1,4 @@
-"""Times one outer step here and in PyTorch, JAX, TorchOpt and BOAT for PyTorch. Linux only.
+"""Times one outer step here and in PyTorch and JAX, and prints tables in Markdown. Linux only.
 
 Every implementation runs in its own process. Their hypergradients are compared first; then they
 take turns, so that a slow spell of the machine falls on all alike.
@@ -15,32 +15,41 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from speed.workloads import SCALED, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
-OURS, UNFUSED = "boat_ms", "boat_ms unfused"
+OURS, NO_COMPILER, JAX = "boat_ms", "No compiler", "JAX"
 PYTORCH = ["PyTorch loop", "PyTorch vmap"]
-MODULES = {OURS: "ours", UNFUSED: "ours", **dict.fromkeys(PYTORCH, "pytorch"), "JAX": "jitted"}
-MODULES |= {"TorchOpt": "libraries", "boat-torch": "libraries"}
+LIBRARIES = ["TorchOpt", "boat-torch"]
+MODULES = {OURS: "ours", NO_COMPILER: "ours", **dict.fromkeys(PYTORCH, "pytorch"), JAX: "jitted"}
+MODULES |= dict.fromkeys(LIBRARIES, "libraries")
 TOLERANCE = 1e-3
 
 
-def peers_python(folder: Path) -> Path:
-    python, stamp = folder / "bin" / "python", folder / ".installed"
-    if not stamp.exists():
+def peers_python(folder: Path, forms: Sequence[str]) -> Path:
+    python = folder / "bin" / "python"
+    if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        install = [python, "-m", "pip", "install", "--quiet"]
-        subprocess.run(
-            [*install, "torch==2.13.0", "jax", "torchopt", "higher", "matplotlib"], check=True
-        )
+    install = [python, "-m", "pip", "install", "--quiet"]
+    subprocess.run([*install, "torch==2.13.0", "jax==0.10.2"], check=True)
+    if {*forms} & {*LIBRARIES}:
+        subprocess.run([*install, "torchopt", "higher", "matplotlib"], check=True)
         # Its own requirements would bring an old NumPy, and a torchvision that it never imports.
         subprocess.run([*install, "--no-deps", "boat-torch==1.1.1"], check=True)
-        stamp.touch()
     return python
+
+
+def environment(folder: str, name: str = OURS) -> dict[str, str]:
+    """For a process whose disk cache is in this folder."""
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)]),
+        "BOAT_MS_FUSE": "0" if name == NO_COMPILER else "1",
+        "BOAT_MS_CACHE": str(Path(folder, name)),
+    }
 
 
 class Worker:
@@ -48,27 +57,18 @@ class Worker:
 
     def __init__(self, name: str, workload: str, peers: Path, folder: str) -> None:
         self.name, self.times, path = name, [], Path(folder, "gradient.npy")
-        python = sys.executable if MODULES[name] == "ours" else peers
-        environment = os.environ | {"PYTHONPATH": str(HERE)}
-        environment["BOAT_MS_FUSE"] = "0" if name == UNFUSED else "1"
-        environment["JAX_ENABLE_X64"] = str(int(workload.endswith("float64")))
+        ours = MODULES[name] == "ours"
+        arguments = ["-m", "speed.worker", MODULES[name], OURS if ours else name, workload, path]
+        wide = {"JAX_ENABLE_X64": str(int(workload.endswith("float64")))}
         self.log = Path(folder, f"{name}.log")
-        with self.log.open("w") as log:
+        with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [
-                    python,
-                    "-m",
-                    "speed.worker",
-                    MODULES[name],
-                    name.split(" unfused")[0],
-                    workload,
-                    path,
-                ],
+                [sys.executable if ours else peers, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=environment,
+                env=environment(folder, name) | wide,
                 cwd=folder,
             )
         self.first = self.read().get("first")
@@ -98,6 +98,7 @@ class Worker:
 
 @contextlib.contextmanager
 def started(jobs: list[tuple[str, str]], peers: Path) -> Iterator[list[Worker]]:
+    """The workers that can do their jobs. They share a disk cache, which starts empty."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         workers = []
         for name, workload in jobs:
@@ -111,7 +112,7 @@ def take_turns(workers: list[Worker], rounds: int) -> None:
         worker.run(1)
     for _ in range(rounds):
         for worker in workers:
-            worker.times += worker.run(1, 0.3)["times"]
+            worker.times += worker.run(1, 0.25)["times"]
 
 
 def distance(worker: Worker, reference: Worker) -> float:
@@ -128,27 +129,52 @@ def agrees(worker: Worker, gap: float, workload: str, peers: Path) -> bool:
 
 
 def table(*header: str) -> None:
-    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    print(f"\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f}"
 
 
 def compare(options: argparse.Namespace, peers: Path) -> None:
-    table("Workload", "Form", "Step, ms", "Speed-up", "First step, s", "Peak, MB", "Gradient gap")
+    rivals = ["PyTorch", *[JAX] * (JAX in options.forms)]
+    others = [name for name in options.forms if name not in (*PYTORCH, JAX, OURS)]
+    names, starts = [OURS, *rivals, *others], []
+    table("Workload", *(f"{name}, ms" for name in names), "Speed-up", "Gradient gap")
     for workload in options.workloads:
-        with started([(name, workload) for name in options.forms], peers) as workers:
-            plain = [worker for worker in workers if worker.name in PYTORCH]
-            gaps = {worker: distance(worker, plain[0]) for worker in workers}
+        forms = [OURS, *options.forms, *PYTORCH[: 1 + workload.startswith("maml")]]
+        jobs = [(name, workload) for name in (*dict.fromkeys(forms), OURS)]
+        with started(jobs, peers) as (*workers, again):
+            found = {worker.name: worker for worker in workers}
+            gaps = {worker: distance(worker, found[PYTORCH[0]]) for worker in workers}
             for worker, gap in gaps.items():
                 # The two libraries are reported as they are: BOAT's CG returns another iterate.
-                if MODULES[worker.name] != "libraries" and not agrees(worker, gap, workload, peers):
+                if worker.name not in LIBRARIES and not agrees(worker, gap, workload, peers):
                     sys.exit(f"On {workload}, {worker.name} is {gap:.1e} away from PyTorch.")
             take_turns(workers, options.rounds)
-            best = min(worker.median for worker in plain)
-            for w in workers:
-                figures = f"{w.median * 1e3:.1f} | {best / w.median:.2f} | {w.first:.1f}"
-                print(
-                    f"| {workload} | {w.name} | {figures} | {w.last['peak']:.0f} | {gaps[w]:.0e} |",
-                    flush=True,
-                )
+        found["PyTorch"] = min((x for x in workers if x.name in PYTORCH), key=lambda x: x.median)
+        gain = min(found[name].median for name in rivals) / found[OURS].median
+        times = (milliseconds(found[name].median) for name in names)
+        row(workload, *times, f"{gain:.2f}", f"{gaps[found[OURS]]:.0e}")
+        firsts = [f"{x.first:.1f}" for x in (found[OURS], again, *map(found.get, rivals[1:]))]
+        starts.append(
+            [workload, *firsts, *(f"{found[x].last['peak']:.0f}" for x in (OURS, *rivals))]
+        )
+    firsts = (f"{name}, s" for name in ("Empty cache", "Warm cache", *rivals[1:]))
+    table("First step and peak", *firsts, *(f"{name}, MB" for name in (OURS, *rivals)))
+    for cells in starts:
+        row(*cells)
+
+
+def lengths(options: argparse.Namespace, peers: Path) -> None:
+    table("Sequences of 40 lengths", "Time")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "speed.lengths"]
+        subprocess.run(command, env=environment(folder), cwd=folder, check=True)
 
 
 def scaling(options: argparse.Namespace, peers: Path) -> None:
@@ -156,36 +182,36 @@ def scaling(options: argparse.Namespace, peers: Path) -> None:
     for name, (base, _) in SCALED.items():
         with started([(OURS, base), (OURS, name)], peers) as workers:
             take_turns(workers, min(options.rounds, 3))
-            small, large = (worker.median * 1e3 for worker in workers)
-            print(
-                f"| {name} | {base} | {small:.0f} | {large:.0f} | {large / small:.1f} |", flush=True
-            )
+            small, large = (worker.median for worker in workers)
+            row(name, base, milliseconds(small), milliseconds(large), f"{large / small:.1f}")
 
 
 def memory(options: argparse.Namespace, peers: Path) -> None:
     table("Memory above idle", "MB")
     with started([(OURS, "maml-sine")], peers) as (worker,):
-        print(f"| maml-sine after 200 steps | {worker.run(200)['now']:.1f} |")
-        print(f"| maml-sine after 2,200 steps | {worker.run(2000)['now']:.1f} |")
+        row("maml-sine after 200 steps", f"{worker.run(200)['now']:.1f}")
+        row("maml-sine after 2,200 steps", f"{worker.run(2000)['now']:.1f}")
     with started([(OURS, "parameters"), (PYTORCH[0], "parameters")], peers) as workers:
         for worker in workers:
-            peak = worker.run(3)["peak"]
-            print(
-                f"| Peak of an implicit step on 10 million parameters, {worker.name} | {peak:.0f} |"
-            )
+            peak = worker.run(2)["peak"]
+            row(f"Peak of an implicit step on 10 million parameters, {worker.name}", f"{peak:.0f}")
 
 
 def main() -> None:
-    parts = {"compare": compare, "scaling": scaling, "memory": memory}
+    parts = {"compare": compare, "lengths": lengths, "scaling": scaling, "memory": memory}
+    forms = [NO_COMPILER, JAX, *LIBRARIES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["compare", "lengths"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--forms", nargs="+", choices=MODULES, default=list(MODULES))
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each process gets")
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".venv-peers")
+    parser.add_argument(
+        "--forms", nargs="*", choices=forms, default=forms[:2], help="besides boat_ms and PyTorch"
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each process gets")
+    parser.add_argument(
+        "--peers", type=Path, default=HERE.parent / ".venv-peers", help="the peers' environment"
+    )
     options = parser.parse_args()
-    options.forms = list(dict.fromkeys([*options.forms, *PYTORCH]))
-    peers = peers_python(options.peers.resolve())
+    peers = peers_python(options.peers.resolve(), options.forms)
     for part in options.parts:
         parts[part](options, peers)
 

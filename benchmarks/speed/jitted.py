@@ -9,14 +9,59 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from speed.workloads import BATCH_NORM_EPSILON, CG_STEPS, OUTER_RATE, PENALTY, Workload
+from speed.workloads import BLOCKS, CG_STEPS, HEADS, NORM_EPSILON, OUTER_RATE, Workload
+
+
+def norm(data, scale, shift, axes):
+    data = data - data.mean(axes, keepdims=True)
+    return data * jax.lax.rsqrt((data**2).mean(axes, keepdims=True) + NORM_EPSILON) * scale + shift
+
+
+def conv_and_norm(data, weight, scale, shift, stride=1):
+    layout, padding = ("NHWC", "OIHW", "NHWC"), [(weight.shape[2] // 2,) * 2] * 2
+    data = jax.lax.conv_general_dilated(data, weight, (stride,) * 2, padding, None, None, layout)
+    return norm(data, scale, shift, (0, 1, 2))
+
+
+def resnet(y, data):
+    triples = zip(*[iter(y)] * 3, strict=False)
+    data = jax.nn.relu(conv_and_norm(data.transpose(0, 2, 3, 1), *next(triples)))
+    for _, stride in BLOCKS:
+        inner = jax.nn.relu(conv_and_norm(data, *next(triples), stride))
+        inner = conv_and_norm(inner, *next(triples))
+        skip = conv_and_norm(data, *next(triples), stride) if stride > 1 else data
+        data = jax.nn.relu(inner + skip)
+    return data.mean((1, 2))
+
+
+def transformer(y, tokens):
+    data = y[0][tokens]
+    for i in range(1, len(y) - 2, 12):
+        w = y[i : i + 12]
+        heads = (data @ w[0].T + w[1]).reshape(*tokens.shape, 3, HEADS, -1)
+        q, k, v = heads.transpose(2, 0, 3, 1, 4)
+        mixed = jax.nn.softmax(q * q.shape[-1] ** -0.5 @ k.swapaxes(2, 3)) @ v
+        mixed = mixed.swapaxes(1, 2).reshape(data.shape)
+        data = norm(data + mixed @ w[2].T + w[3], w[8], w[9], -1)
+        data = norm(data + jax.nn.relu(data @ w[4].T + w[5]) @ w[6].T + w[7], w[10], w[11], -1)
+    return data.mean(1)
+
+
+def lstm(y, tokens):
+    def step(state, given):
+        i, f, g, o = jnp.split(given + state[0] @ y[2].T, 4, 1)
+        cell = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return (jax.nn.sigmoid(o) * jnp.tanh(cell), cell), None
+
+    zeros = jnp.zeros((len(tokens), y[2].shape[1]))
+    return jax.lax.scan(step, (zeros, zeros), y[0][tokens.T] @ y[1].T + (y[3] + y[4]))[0][0]
+
+
+FEATURES = {"resnet": resnet, "transformer": transformer, "lstm": lstm}
 
 
 def block(data, weight, scale, shift):
-    layout = ("NHWC", "OIHW", "NHWC")
-    data = jax.lax.conv_general_dilated(data, weight, (1, 1), "SAME", dimension_numbers=layout)
-    data = data - data.mean((0, 1, 2))
-    data = data * jax.lax.rsqrt((data**2).mean((0, 1, 2)) + BATCH_NORM_EPSILON) * scale + shift
+    data = conv_and_norm(data, weight, scale, shift)
     n, half, channels = data.shape[0], data.shape[1] // 2, data.shape[3]
     data = jax.nn.relu(data)[:, : 2 * half, : 2 * half]
     return data.reshape(n, half, 2, half, 2, channels).max((2, 4))
@@ -30,8 +75,10 @@ def forward(kind, y, data):
         for i in range(0, 12, 3):
             data = block(data, *y[i : i + 3])
         data, y = data.reshape(len(data), -1), y[12:]
+    if kind in FEATURES:
+        data, y = FEATURES[kind](y, data), y[-2:]
     for i in range(0, len(y) - 2, 2):
-        data = jax.nn.relu(data @ y[i].T + y[i + 1])
+        data = (jnp.tanh if kind == "mlp" else jax.nn.relu)(data @ y[i].T + y[i + 1])
     return data @ y[-2].T + y[-1]
 
 
@@ -44,11 +91,14 @@ def sample_losses(kind, y, data, target):
     return -(jax.nn.log_softmax(output) * jax.nn.one_hot(target, output.shape[1])).sum(1)
 
 
-def train_loss(kind, batch, x, y):
-    each = sample_losses(kind, y, *batch)
-    if kind == "cleaning":
-        return (jax.nn.sigmoid(x[0]) * each).mean() + PENALTY * sum((p**2).sum() for p in y)
-    return each.mean() + (0.5 * (jnp.exp(x[0]) * y[0] ** 2).sum() if kind == "logistic" else 0)
+def train_loss(work, batch, x, y):
+    each = sample_losses(work.kind, y, *batch)
+    if work.outer is None:
+        return each.mean()
+    if work.kind == "logistic":
+        return each.mean() + 0.5 * (jnp.exp(x[0]) * y[0] ** 2).sum()
+    loss = (jax.nn.sigmoid(x[0]) * each).mean()
+    return loss + work.penalty * sum((p**2).sum() for p in y) if work.penalty else loss
 
 
 def conjugate_gradients(hessian, b):
@@ -70,7 +120,7 @@ def hypergradient(work, x, y, train, val):
     """((outer loss, next y), gradient)."""
 
     def slope(x, y, batch=train):
-        return jax.grad(functools.partial(train_loss, work.kind, batch, x))(y)
+        return jax.grad(functools.partial(train_loss, work, batch, x))(y)
 
     def solve(x, y, batch=train):
         def step(y, _):

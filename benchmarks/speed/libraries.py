@@ -26,7 +26,7 @@ class TorchOpt(pytorch.Loop):
 
     def implicit(self):
         def loss_at(y, x):
-            return pytorch.train_loss(self.kind, pytorch.scales_of(self.kind, x), y, *self.train)
+            return pytorch.train_loss(self.work, pytorch.scales_of(self.kind, x), y, *self.train)
 
         solver = torchopt.linear_solve.solve_cg(maxiter=CG_STEPS, rtol=0, atol=0)
 
@@ -59,12 +59,12 @@ class Weights(torch.nn.Module):
 
 
 def lower_loss(feed, upper, lower, **kwargs):
-    scales = pytorch.scales_of(feed["kind"], upper()[0])
-    return pytorch.train_loss(feed["kind"], scales, lower(**kwargs), *feed["batch"])
+    scales = pytorch.scales_of(feed["work"].kind, upper()[0])
+    return pytorch.train_loss(feed["work"], scales, lower(**kwargs), *feed["batch"])
 
 
 def upper_loss(feed, upper, lower, **kwargs):
-    return pytorch.val_loss(feed["kind"], lower(**kwargs), *feed["batch"])
+    return pytorch.val_loss(feed["work"].kind, lower(**kwargs), *feed["batch"])
 
 
 class Boat(pytorch.Base):
@@ -107,7 +107,7 @@ class Boat(pytorch.Base):
         ]
 
     def feed(self, batch):
-        return {"kind": self.kind, "batch": batch}
+        return {"work": self.work, "batch": batch}
 
     def keep_gradient(self, optimizer, *_):
         self.grads = [p.grad for p in optimizer.param_groups[0]["params"]]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 import boat_ms as boat
 from boat_ms.utils import op_utils
-from speed.workloads import CG_STEPS, OUTER_RATE, PENALTY, Workload
+from speed.workloads import BLOCKS, CG_STEPS, HEADS, OUTER_RATE, WORDS, Workload
 
 
 class Hyper(nn.Cell):
@@ -20,10 +22,10 @@ def cross_entropy(batch, hyper, model):
     return ops.cross_entropy(model(batch[0]), batch[1])
 
 
-def weighted_cross_entropy(batch, hyper, model):
+def weighted_cross_entropy(penalty, batch, hyper, model):
     each = ops.cross_entropy(model(batch[0]), batch[1], reduction="none")
-    penalty = PENALTY * op_utils.l2_reg(model.trainable_params())
-    return (ops.sigmoid(hyper.values) * each).mean() + penalty
+    loss = (ops.sigmoid(hyper.values) * each).mean()
+    return loss + penalty * op_utils.l2_reg(model.trainable_params()) if penalty else loss
 
 
 def logistic(batch, hyper, model):
@@ -39,14 +41,63 @@ def squared_error(batch, hyper, model):
 
 
 LOSSES = {
-    "cleaning": (weighted_cross_entropy, cross_entropy),
     "logistic": (penalised_logistic, logistic),
     "sine": (squared_error, squared_error),
     "conv": (cross_entropy, cross_entropy),
 }
 
 
+def conv_and_norm(n: int, m: int, side: int, stride: int = 1) -> list[nn.Cell]:
+    return [nn.Conv2d(n, m, side, stride, "pad", side // 2), nn.BatchNorm2d(m)]
+
+
+class Residual(nn.Cell):
+    def __init__(self, n: int, m: int, stride: int) -> None:
+        super().__init__()
+        layers = [*conv_and_norm(n, m, 3, stride), nn.ReLU(), *conv_and_norm(m, m, 3)]
+        self.inner = nn.SequentialCell(layers)
+        self.skip = nn.SequentialCell(conv_and_norm(n, m, 1, stride) if stride > 1 else [])
+
+    def construct(self, data):
+        return ops.relu(self.inner(data) + self.skip(data))
+
+
+class Mean(nn.Cell):
+    def __init__(self, *axes: int) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def construct(self, data):
+        return data.mean(self.axes)
+
+
+class LastState(nn.Cell):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+
+    def construct(self, data):
+        return self.lstm(data)[0][:, -1]
+
+
+def features(work: Workload, width: int) -> list[nn.Cell]:
+    if work.kind == "resnet":
+        before = [16, *(channels for channels, _ in BLOCKS)]
+        blocks = (Residual(n, *block) for n, block in zip(before, BLOCKS, strict=False))
+        return [*conv_and_norm(3, 16, 3), nn.ReLU(), *blocks, Mean(2, 3)]
+    if work.kind == "lstm":
+        return [nn.Embedding(WORDS, width), LastState(width)]
+    layers = (
+        nn.TransformerEncoderLayer(width, HEADS, 4 * width, 0.0, batch_first=True)
+        for _ in range(len(work.inner) // 12)
+    )
+    return [nn.Embedding(WORDS, width), *layers, Mean(1)]
+
+
 def network(work: Workload) -> nn.Cell:
+    if work.kind in ("resnet", "transformer", "lstm"):
+        width = work.inner[-2].shape[1]
+        return nn.SequentialCell([*features(work, width), nn.Dense(width, 10)]).set_train()
     if work.kind == "logistic":
         return nn.Dense(20, 1, has_bias=False)
     layers = []
@@ -60,7 +111,7 @@ def network(work: Workload) -> nn.Cell:
             ]
         return nn.SequentialCell([*layers, nn.Flatten(), nn.Dense(32, 5)]).set_train()
     for weight in work.inner[::2]:
-        layers += [nn.Dense(*weight.shape[::-1]), nn.ReLU()]
+        layers += [nn.Dense(*weight.shape[::-1]), nn.Tanh() if work.kind == "mlp" else nn.ReLU()]
     return nn.SequentialCell(layers[:-1])
 
 
@@ -69,7 +120,8 @@ class Ours:
         model = network(work)
         op_utils.copy_parameter_from_list(model, work.inner)
         hyper = model if work.outer is None else Hyper(work.outer)
-        train_loss, val_loss = LOSSES[work.kind]
+        weighted = functools.partial(weighted_cross_entropy, work.penalty), cross_entropy
+        train_loss, val_loss = LOSSES.get(work.kind, weighted)
         sgd = nn.SGD(model.trainable_params(), work.rate)
         inner = boat.InnerOptimizer(model, train_loss, sgd, steps=work.steps)
         method = boat.CG(steps=CG_STEPS, tol=0) if work.implicit else boat.Unroll()

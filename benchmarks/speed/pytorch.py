@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from speed.workloads import BATCH_NORM_EPSILON, CG_STEPS, OUTER_RATE, PENALTY, Workload
+from speed.workloads import BLOCKS, CG_STEPS, HEADS, NORM_EPSILON, OUTER_RATE, Workload
 
 
 def stock_norm(data, scale, shift):
@@ -16,8 +16,48 @@ def stock_norm(data, scale, shift):
 def written_norm(data, scale, shift):
     """For vmap, under which the stock one's second derivative is wrong in PyTorch 2.13."""
     centred = data - data.mean((0, 2, 3), keepdim=True)
-    factor = (centred.square().mean((0, 2, 3)) + BATCH_NORM_EPSILON).rsqrt() * scale
+    factor = (centred.square().mean((0, 2, 3)) + NORM_EPSILON).rsqrt() * scale
     return torch.addcmul(shift[:, None, None], centred, factor[:, None, None])
+
+
+def resnet(y, data):
+    triples = zip(*[iter(y)] * 3, strict=False)
+
+    def layer(data, stride=1):
+        weight, *affine = next(triples)
+        return stock_norm(F.conv2d(data, weight, None, stride, weight.shape[2] // 2), *affine)
+
+    data = F.relu(layer(data))
+    for _, stride in BLOCKS:
+        inner = layer(F.relu(layer(data, stride)))
+        data = F.relu(inner + (layer(data, stride) if stride > 1 else data))
+    return data.mean((2, 3))
+
+
+def transformer(y, tokens):
+    """Attention is written out, as the fused kernel has no second derivative."""
+    data = F.embedding(tokens, y[0])
+    for i in range(1, len(y) - 2, 12):
+        w = y[i : i + 12]
+        q, k, v = F.linear(data, *w[:2]).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
+        data = data + F.linear(mixed.transpose(1, 2).flatten(2), *w[2:4])
+        data = F.layer_norm(data, data.shape[2:], *w[8:10])
+        data = data + F.linear(F.relu(F.linear(data, *w[4:6])), *w[6:8])
+        data = F.layer_norm(data, data.shape[2:], *w[10:12])
+    return data.mean(1)
+
+
+def lstm(y, tokens):
+    hidden = cell = torch.zeros(len(tokens), y[2].shape[1])
+    for given in F.linear(F.embedding(tokens.T, y[0]), y[1], y[3] + y[4]).unbind():
+        i, f, g, o = torch.addmm(given, hidden, y[2].T).chunk(4, 1)
+        cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+        hidden = o.sigmoid() * cell.tanh()
+    return hidden
+
+
+FEATURES = {"resnet": resnet, "transformer": transformer, "lstm": lstm}
 
 
 def forward(kind, y, data, norm):
@@ -29,8 +69,10 @@ def forward(kind, y, data, norm):
             data = norm(data, y[i + 1], y[i + 2])
             data = F.max_pool2d(F.relu(data), 2)
         return F.linear(data.flatten(1), *y[12:])
+    if kind in FEATURES:
+        data, y = FEATURES[kind](y, data), y[-2:]
     for i in range(0, len(y) - 2, 2):
-        data = F.relu(F.linear(data, y[i], y[i + 1]))
+        data = (F.tanh if kind == "mlp" else F.relu)(F.linear(data, y[i], y[i + 1]))
     return F.linear(data, *y[-2:])
 
 
@@ -39,16 +81,17 @@ def val_loss(kind, y, data, target, norm=stock_norm):
     return losses.get(kind, F.cross_entropy)(forward(kind, y, data, norm), target)
 
 
-def train_loss(kind, scales, y, data, target):
+def train_loss(work, scales, y, data, target):
     """``scales`` are the sample weights or the penalties, computed once for each outer step."""
-    if kind == "cleaning":
-        each = F.cross_entropy(forward(kind, y, data, None), target, reduction="none")
-        return (scales * each).mean() + PENALTY * sum(p.square().sum() for p in y)
-    return val_loss(kind, y, data, target) + 0.5 * (scales * y[0].square()).sum()
+    if work.kind == "logistic":
+        return val_loss(work.kind, y, data, target) + 0.5 * (scales * y[0].square()).sum()
+    each = F.cross_entropy(forward(work.kind, y, data, None), target, reduction="none")
+    loss = (scales * each).mean()
+    return loss + work.penalty * sum(p.square().sum() for p in y) if work.penalty else loss
 
 
 def scales_of(kind, x):
-    return x.sigmoid() if kind == "cleaning" else x.exp()
+    return x.exp() if kind == "logistic" else x.sigmoid()
 
 
 def _tensors(batch):
@@ -97,7 +140,7 @@ class Loop(Base):
     def unrolled(self):
         y, scales = self.y, scales_of(self.kind, self.x[0])
         for _ in range(self.work.steps):
-            y = self.descend(y, train_loss(self.kind, scales, y, *self.train), True)
+            y = self.descend(y, train_loss(self.work, scales, y, *self.train), True)
         loss = val_loss(self.kind, y, *self.val)
         loss.backward(inputs=self.x)
         self.y = [p.detach().requires_grad_() for p in y]
@@ -106,7 +149,7 @@ class Loop(Base):
     def implicit(self):
         y, scales = self.y, scales_of(self.kind, self.x[0])
         for _ in range(self.work.steps):
-            grads = torch.autograd.grad(train_loss(self.kind, scales.detach(), y, *self.train), y)
+            grads = torch.autograd.grad(train_loss(self.work, scales.detach(), y, *self.train), y)
             with torch.no_grad():
                 torch._foreach_add_(y, grads, alpha=-self.work.rate)
         del grads
@@ -114,7 +157,7 @@ class Loop(Base):
         r = torch.cat([g.flatten() for g in torch.autograd.grad(loss, y)])
         # One graph of the gradient serves every Hessian product.
         slopes = torch.autograd.grad(
-            train_loss(self.kind, scales, y, *self.train), y, create_graph=True
+            train_loss(self.work, scales, y, *self.train), y, create_graph=True
         )
 
         def pieces(v):

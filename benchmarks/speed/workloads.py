@@ -9,14 +9,20 @@ import numpy as np
 
 OUTER_RATE = 1e-3
 CG_STEPS = 10
-#: The cleaning workloads add this times the squared weights, so that the Hessian is definite.
-PENALTY = 1e-3
-BATCH_NORM_EPSILON = 1e-5
+NORM_EPSILON = 1e-5
+#: The channels and the stride of each residual block.
+BLOCKS = ((16, 1), (32, 2), (64, 2))
+HEADS = 4
+WORDS = 1000
 
 
 @dataclass(frozen=True)
 class Workload:
-    """``kind`` is "cleaning", "logistic", "sine" or "conv"; the last two are MAML over tasks."""
+    """``kind`` names the model.
+
+    "logistic" learns a penalty for each feature, and "sine" and "conv" are MAML over tasks. The
+    others learn a weight for each training sample.
+    """
 
     kind: str
     train: tuple[np.ndarray, np.ndarray]
@@ -27,6 +33,8 @@ class Workload:
     steps: int
     rate: float
     implicit: bool = False
+    #: The inner loss adds this times the squared weights, so that its Hessian is definite.
+    penalty: float = 0.0
 
 
 def _normal(random: np.random.Generator, *shape: int, scale: float = 1.0) -> np.ndarray:
@@ -41,6 +49,14 @@ def _dense(random: np.random.Generator, *widths: int) -> list[np.ndarray]:
     ]
 
 
+def _norm(width: int) -> list[np.ndarray]:
+    return [np.ones(width, np.float32), np.zeros(width, np.float32)]
+
+
+def _conv_and_norm(random: np.random.Generator, n: int, m: int, side: int) -> list[np.ndarray]:
+    return [_normal(random, m, n, side, side, scale=(side * side * n) ** -0.5), *_norm(m)]
+
+
 def cleaning(samples: int = 5000, steps: int = 50, hidden: tuple[int, ...] = ()) -> Workload:
     random = np.random.default_rng(0)
     truth = _normal(random, 784, 10)
@@ -48,7 +64,8 @@ def cleaning(samples: int = 5000, steps: int = 50, hidden: tuple[int, ...] = ())
     train, val = ((x, (x @ truth).argmax(1).astype(np.int32)) for x in inputs)
     train[1][::2] = random.integers(0, 10, len(train[1][::2]))
     model = _dense(random, 784, *hidden, 10)
-    return Workload("cleaning", train, val, model, np.zeros(samples, np.float32), steps, 0.1)
+    weights = np.zeros(samples, np.float32)
+    return Workload("cleaning", train, val, model, weights, steps, 0.1, penalty=1e-3)
 
 
 def logistic(steps: int = 100) -> Workload:
@@ -74,12 +91,53 @@ def conv(tasks: int = 8) -> Workload:
     train, val = ((_normal(random, tasks, 5, 1, 28, 28), labels) for _ in range(2))
     model = []
     for channels in 1, 32, 32, 32:
-        weight = _normal(random, 32, channels, 3, 3, scale=(9 * channels) ** -0.5)
-        model += [weight, np.ones(32, np.float32), np.zeros(32, np.float32)]
+        model += _conv_and_norm(random, channels, 32, 3)
     return Workload("conv", train, val, model + _dense(random, 32, 5), None, 1, 0.1)
 
 
-def _implicit(workload: Workload, **changes: int) -> Workload:
+def _weighted(kind: str, inputs: list[np.ndarray], model: list[np.ndarray], steps: int) -> Workload:
+    random = np.random.default_rng(1)
+    train, val = ((x, random.integers(0, 10, len(x), np.int32)) for x in inputs)
+    return Workload(kind, train, val, model, np.zeros(len(inputs[0]), np.float32), steps, 0.1)
+
+
+def mlp() -> Workload:
+    random = np.random.default_rng(0)
+    inputs = [_normal(random, 256, 784) for _ in range(2)]
+    return _implicit(_weighted("mlp", inputs, _dense(random, 784, 512, 512, 10), 5), penalty=0.25)
+
+
+def resnet() -> Workload:
+    random = np.random.default_rng(0)
+    model, before = _conv_and_norm(random, 3, 16, 3), 16
+    for channels, stride in BLOCKS:
+        model += _conv_and_norm(random, before, channels, 3)
+        model += _conv_and_norm(random, channels, channels, 3)
+        model += _conv_and_norm(random, before, channels, 1) if stride > 1 else []
+        before = channels
+    inputs = [_normal(random, 32, 3, 32, 32) for _ in range(2)]
+    return _weighted("resnet", inputs, model + _dense(random, before, 10), 1)
+
+
+def transformer(width: int = 128, layers: int = 2, length: int = 64) -> Workload:
+    random = np.random.default_rng(0)
+    model = [_normal(random, WORDS, width)]
+    for _ in range(layers):
+        model += _dense(random, width, 3 * width) + _dense(random, width, width)
+        model += _dense(random, width, 4 * width, width) + _norm(width) + _norm(width)
+    inputs = [random.integers(0, WORDS, (16, length), np.int32) for _ in range(2)]
+    return _weighted("transformer", inputs, model + _dense(random, width, 10), 2)
+
+
+def lstm() -> Workload:
+    random = np.random.default_rng(0)
+    (w, b), (u, c) = (_dense(random, 128, 512) for _ in range(2))
+    model = [_normal(random, WORDS, 128), w, u, b, c, *_dense(random, 128, 10)]
+    inputs = [random.integers(0, WORDS, (32, 40), np.int32) for _ in range(2)]
+    return _weighted("lstm", inputs, model, 2)
+
+
+def _implicit(workload: Workload, **changes: float) -> Workload:
     return replace(workload, implicit=True, **changes)
 
 
@@ -89,6 +147,10 @@ WORKLOADS = {
     "logistic-unroll": logistic,
     "maml-sine": sine,
     "maml-conv": conv,
+    "mlp-cg": mlp,
+    "resnet": resnet,
+    "transformer": transformer,
+    "lstm": lstm,
 }
 
 #: Larger forms: what each multiplies by ten, and the workload that it is compared with.
