@@ -4,7 +4,7 @@ It is used for first derivatives only: its second derivatives are silently wrong
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from boat_ms.errors import BoatRuntimeError
 
 __all__ = [
     "backward",
+    "custom",
     "custom_bprops",
     "is_leaf",
     "is_recording",
@@ -103,6 +104,24 @@ def backward(
             )
             grads.update(zip(indices, found, strict=True))
     return [grads[i] for i in range(len(inputs))]
+
+
+class _Custom(ms._Function):
+    @staticmethod
+    def forward(ctx: Any, function: Any, rule: Any, *inputs: Tensor) -> Tensor:
+        ctx.rule, ctx.inputs = rule, inputs
+        return function(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, seed: Tensor) -> tuple[Any, ...]:
+        return (None, None, *ctx.rule(*ctx.inputs, seed))
+
+
+def custom(
+    function: Callable[..., Tensor], rule: Callable[..., Sequence[Tensor]], *inputs: Tensor
+) -> Tensor:
+    """``function(*inputs)``, whose gradients on the tape are ``rule(*inputs, seed)``."""
+    return _Custom.apply(function, rule, *inputs) if is_recording() else function(*inputs)
 
 
 class _Bprop(ms._Function):

@@ -25,6 +25,11 @@ class Backend(abc.ABC):
     #: Whether `compile` is slow, for the sake of fast runs.
     compiled: bool
 
+    @property
+    def identity(self) -> str:
+        """The same in every process in which this backend would make the same code."""
+        return repr(self)
+
     @abc.abstractmethod
     def supports(self, node: Node) -> bool:
         """Whether to take this node whole. It is asked of nodes that have a decomposition."""

@@ -21,6 +21,7 @@ class Executable:
 
     def __init__(self, program: Program, backend: Backend) -> None:
         Executable.compilations += backend.compiled
+        self.program, self.backend = program, backend
         outputs = passes.pruned(passes.decomposed(program.outputs, backend.supports))
         filled = tuple(node for node in outputs if node.size)
         needed = inputs_of(filled)

@@ -164,12 +164,23 @@ class Reach:
             for key in _reads(code).modules:
                 parts = key.split(".")
                 self._queue += ((name, sys.modules.get(name)) for name in (key, parts[0]))
+        self._search()
+        # A closure may be out of reach, such as one that was patched into a library.
+        made = {inner for code in self._ran for inner in _nested(code)}
+        missed = [
+            code
+            for code in self._ran.keys() - self._found - made
+            if set(code.co_freevars) - {"__class__"}
+            and origin(self._ran[code].get("__name__")) is Origin.USER
+        ]
+        for owner in gc.get_referrers(*missed) if missed else ():
+            if isinstance(owner, types.FunctionType):
+                self._queue.append((owner.__name__, owner))
+        self._search()
+
+    def _search(self) -> None:
         while self._queue:
             self._visit(*self._queue.popleft())
-        made = {inner for code in self._ran for inner in _nested(code)}
-        for code in self._ran.keys() - self._found - made:
-            if set(code.co_freevars) - {"__class__"}:
-                self._give_up(f"the closure of {code.co_name} is out of reach")
 
     def _give_up(self, reason: str) -> None:
         self.blind = self.blind or reason

@@ -105,9 +105,15 @@ def eager_scan(
 class Sandbox:
     """One call of a loss."""
 
-    def __init__(self, key: Sequence[int], batch_norm: str, *, replace: bool = True) -> None:
+    def __init__(
+        self, key: Sequence[int], batch_norm: str, *, replace: bool = True, quick: bool = False
+    ) -> None:
         self.noise = Noise(key)
         self.batch_norm = batch_norm
+        #: Whether the engine may stand in for a slow kernel.
+        self.quick = quick
+        #: ``report(name, op, args, result)`` tells a trace of an operation that ran unseen.
+        self.report: Callable[..., None] = lambda *args: None
         #: By id: each running statistic, and the value that a real step would give it.
         self.statistics: dict[int, tuple[Parameter, Tensor]] = {}
         #: By id: each sparse Tensor made in this call, and the Tensors that it was made of.
@@ -125,6 +131,8 @@ class Sandbox:
         self.stored: dict[int, Parameter] = {}
         #: ``on_store(parameter)`` hears of each such write.
         self.on_store: Callable[[Parameter], None] = lambda parameter: None
+        #: A block that a trace does not see.
+        self.paused: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         #: Runs a loop for a substitute. A trace puts one in its place that records a Scan.
         self.scan: Callable[..., tuple[Sequence[Tensor], Tensor]] = eager_scan
         self._replacements = dict(_REPLACEMENTS) if replace else {}

@@ -17,7 +17,7 @@ from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.hooks import require_observer
 from boat_ms._engine.frontend.loops import traced_scan
 from boat_ms._engine.frontend.sandbox import Sandbox, write_error
-from boat_ms._engine.frontend.tracer import Tracer
+from boat_ms._engine.frontend.tracer import Step, Tracer
 from boat_ms._engine.ir import foreign, passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Program, fresh, inputs_of, placeholder, rewrite
@@ -64,6 +64,8 @@ class Trace:
     activity: Activity
     #: The ids of the captured Tensors that it made over NumPy arrays.
     wrapped: set[int]
+    #: Whether it takes a derivative itself, so that MindSpore's gradient of it is no reference.
+    differentiates: bool = False
 
     @property
     def moving(self) -> list[str]:
@@ -135,11 +137,15 @@ class UserFunction:
         return self.trace(parts.rebuilt(copies), copies, key)
 
     def trace(
-        self, batch: Any, data: Sequence[Tensor], key: Sequence[int]
+        self,
+        batch: Any,
+        data: Sequence[Tensor],
+        key: Sequence[int],
+        history: list[Step] | None = None,
     ) -> tuple[Trace, Tracer, Any]:
         """Run it at the parameters' present values. ``data`` are the Tensors in ``batch``."""
-        box = Sandbox(key, self.batch_norm)
-        tracer = Tracer(box)
+        box = Sandbox(key, self.batch_norm, quick=True)
+        tracer = Tracer(box, history)
         box.on_bprop = functools.partial(run_with_bprop, tracer)
         box.scan = functools.partial(traced_scan, tracer)
         box.on_hook = functools.partial(require_observer, tracer)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -26,33 +28,50 @@ _LIBRARIES = (str(Path(ms.__file__).parent), str(Path(np.__file__).parent))
 _OURS = (str(Path(__file__).parents[1]), str(Path(capture.__file__).parent))
 
 
+class Step(NamedTuple):
+    """One result of an operation that ran, to locate a disagreement."""
+
+    name: str
+    op: Any
+    args: tuple[Any, ...]
+    #: Which of its results this is, the result, and the value that this had at first.
+    index: int  # type: ignore[assignment]
+    result: Tensor
+    value: np.ndarray
+    node: Node
+    label: str
+
+
 class Tracer:
     """Maps each Tensor that a loss touches to the node that computes it."""
 
-    def __init__(self, box: Sandbox) -> None:
+    def __init__(self, box: Sandbox, history: list[Step] | None = None) -> None:
         self.box, self.activity = box, Activity()
         #: Tensors that the loss found by itself, such as frozen layers. They stay inputs.
         self.captured: dict[Node, Tensor] = {}
         #: The inputs whose values reached the host, and where that first happened.
         self.reads: dict[Node, str] = {}
-        #: Each operation's node, real result and description, to locate a disagreement.
-        self.history: list[tuple[Node, Tensor, str]] = []
-        # Holding each Tensor keeps its id from being reused.
-        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self._history = history
+        # Weak, so that intermediate results are freed as they are in eager code.
+        self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._fresh: dict[int, Tensor] = {}
         #: The ids of the Tensors that it made over NumPy arrays.
         self.wrapped: set[int] = set()
         self.read_count = 0
         self._busy = False
+        box.paused, box.report = self.paused, self._observe
 
     def bind(self, tensor: Tensor, node: Node) -> None:
-        self._nodes[id(tensor)] = (tensor, node)
+        self._nodes[id(tensor)] = (weakref.ref(tensor), node)
 
     def node(self, tensor: Tensor) -> Node:
-        if id(tensor) not in self._nodes:
+        if (known := self._nodes.get(id(tensor))) is None or known[0]() is not tensor:
             with self.paused():
                 self.bind(tensor, self._discover(tensor))
         return self._nodes[id(tensor)][1]
+
+    def _bound(self) -> list[tuple[Tensor, Node]]:
+        return [(x, node) for ref, node in self._nodes.values() if (x := ref()) is not None]
 
     def _discover(self, tensor: Tensor) -> Node:
         if id(tensor) in self._fresh:
@@ -71,7 +90,7 @@ class Tracer:
         """A detached view of a Parameter, such as ``w.data``, moves with it."""
         if isinstance(tensor, Parameter) or not (address := storage.address(tensor)):
             return None
-        for other, node in self._nodes.values():
+        for other, node in self._bound():
             alike = isinstance(other, Parameter) and other.dtype == tensor.dtype
             if alike and storage.address(other) == address:
                 index = p.constant(storage.positions(tensor) - other.storage_offset(), INDEX)
@@ -119,7 +138,7 @@ class Tracer:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES + _OURS):
             frame = frame.f_back
-        line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         running = self.box.running
         return f"in Cell {type(running[-1]).__name__} at {line}" if running else f"at {line}"
 
@@ -194,10 +213,13 @@ class Tracer:
             cell = self.box.running[-1] if self.box.running else None
             call = Call(name, op, kinds, value, lambda t: value(convert(t)), rerun, cell)
             label = f"{name} {self.where()}"
-            for out, kind, node in zip(outputs, kinds, lower(call, symbolic), strict=True):
+            lowered = zip(outputs, kinds, lower(call, symbolic), strict=True)
+            for i, (out, kind, node) in enumerate(lowered):
                 if node is None:
                     node = fallback(call, label, symbolic, tensors, out, result)
-                self.history.append((node, out, label))
+                if self._history is not None:
+                    now = np.array(out.asnumpy())
+                    self._history.append(Step(name, op, args, i, out, now, node, label))
                 node = node if capture.gradients_on() else p.stop_gradient(node)
                 self.bind(out, p.cast(node, kind[1]))
             if name == "setitem" or name.startswith("Inplace"):
@@ -209,7 +231,7 @@ class Tracer:
         if not (address := storage.address(target)):
             return
         written = storage.positions(target)
-        for tensor, old in list(self._nodes.values()):
+        for tensor, old in self._bound():
             if tensor is target or storage.address(tensor) != address:
                 continue
             own = storage.positions(tensor)

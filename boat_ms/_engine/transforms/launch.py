@@ -16,31 +16,33 @@ class Launcher:
     """Runs a program. ``tasks`` has the length of each argument's task axis, or 0."""
 
     def __init__(self, program: Program, tasks: tuple[int, ...], backend: Backend) -> None:
-        self._program, self._tasks = program, tasks
-        stacked = {
-            node: placeholder(("tasks", node.params), (count, *node.shape), node.dtype)
-            for node, count in zip(program.inputs, tasks, strict=True)
-            if count
-        }
-        plain: Sequence[Node] = program.outputs
-        if stacked:
-            plain = factoring.factored(plain, stacked, max(tasks))
-        outputs = vmap.batched(plain, stacked)
+        self._program, self._tasks, self._backend = program, tasks, backend
+        self._executable = self._make(program.outputs)
         #: The length of each result's task axis, or 0.
         self.tasks = [
             new.shape[0] if new.ndim > old.ndim else 0
-            for new, old in zip(outputs, plain, strict=True)
+            for new, old in zip(self._executable.program.outputs, program.outputs, strict=True)
         ]
-        inputs = tuple(stacked.get(node, node) for node in program.inputs)
-        self._executable = Executable(Program(inputs, outputs), backend)
         # An interpreter of one task's graph is what the self-check would compare with.
-        self._checked = not (backend.compiled or stacked)
+        self._checked = not (backend.compiled or any(tasks))
+
+    def _make(self, outputs: Sequence[Node]) -> Executable:
+        stacked = {
+            node: placeholder(("tasks", node.params), (count, *node.shape), node.dtype)
+            for node, count in zip(self._program.inputs, self._tasks, strict=True)
+            if count
+        }
+        if stacked:
+            outputs = factoring.factored(outputs, stacked, max(self._tasks))
+        inputs = tuple(stacked.get(node, node) for node in self._program.inputs)
+        return Executable(Program(inputs, vmap.batched(outputs, stacked)), self._backend)
 
     def run(self, args: Sequence[Value], check: str | None) -> Sequence[Value]:
         """``check`` names the work for the self-check of the first run; None leaves that out."""
         if check is not None and not self._checked:
-            selfcheck.executable(self._program, self._executable, args, self._tasks, check)
-            self._checked = True
+            self._checked = selfcheck.executable(
+                self._program, self._executable, args, self._tasks, check, self._make
+            )
         return self._executable.run(args)
 
 

@@ -17,7 +17,7 @@ from boat_ms._engine.frontend.batch import FlatBatch, differing_field
 from boat_ms._engine.frontend.guards import Guard, Owners
 from boat_ms._engine.frontend.reach import Reach
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
-from boat_ms._engine.transforms import selfcheck
+from boat_ms._engine.transforms import selfcheck, shortcuts  # noqa: F401  (registers them)
 from boat_ms._mindspore import capture
 from boat_ms.errors import PerformanceWarning
 
@@ -57,6 +57,7 @@ class TraceCache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         #: The graphs seen, and whether the second derivatives of each have been checked.
         self._graphs: dict[Graph, bool] = {}
+        self._forms: set[Hashable] = set()
         self._owners = owners(function)
         self._signature: tuple[Hashable, ...] = ()
         self._warned: set[str] = set()
@@ -83,7 +84,7 @@ class TraceCache:
     def check_curvature(self, trace: Trace, parts: FlatBatch, places: Sequence[int]) -> None:
         """Check, once for each graph, the second derivatives along the parameters in ``places``."""
         if self._check and not self._graphs.get(trace.graph):
-            selfcheck.second_order(self.function, trace, parts.tensors(), places)
+            selfcheck.second_order(self.function, trace, parts.tensors(), places, self._forms)
             self._graphs[trace.graph] = True
 
     def guard(self, parts: FlatBatch) -> Callable[[], bool]:

@@ -14,6 +14,7 @@ from boat_ms._engine.frontend.lowering import LOWERINGS
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import placeholder
 from boat_ms._engine.transforms import lazy
+from boat_ms._mindspore import capture, releases
 
 
 def through(layer, share=1.0):
@@ -91,10 +92,82 @@ def test_a_wrong_lowering_is_located(monkeypatch):
         build(through(nn.Tanh())).step(DATA, None)
 
 
+def test_a_wrong_choice_among_ties_is_blamed_on_the_operation_that_chose(monkeypatch):
+    right = LOWERINGS["TopK"]
+
+    def reversed_order(*args):
+        return [p.take(x, p.constant([2, 1, 0], "int32"), 0) for x in right(*args)]
+
+    monkeypatch.setitem(LOWERINGS, "TopK", reversed_order)
+    outer = build(through(lambda w: w[ops.TopK()(Tensor([1.0, 1, 1]), 3)[1][1:]][1]))
+    with pytest.raises(boat.SelfCheckError, match="first at TopK"):
+        outer.step(DATA, None)
+
+
+def test_a_wrong_gradient_of_a_large_convolution_is_caught(monkeypatch):
+    right, conv = LOWERINGS["Conv2D"], nn.Conv2d(8, 8, 3)
+    images = Tensor(np.random.default_rng(0).normal(size=(8, 8, 24, 24)), ms.float32)
+    monkeypatch.setitem(
+        LOWERINGS, "Conv2D", lambda call, x, w: right(call, (x + p.stop_gradient(x)) / 2, w)
+    )
+    with pytest.raises(boat.SelfCheckError, match="disagree about Conv2D"):
+        build(through(lambda w: 10 * conv(images * w[0]).var())).step(DATA, None)
+
+
+def test_rounding_in_a_difference_quotient_raises_no_alarm():
+    def second_difference(w):
+        return (ops.tanh(w + 1e-2) - 2 * ops.tanh(w) + ops.tanh(w - 1e-2)) / 1e-4
+
+    right = slope(lambda w: (6 * np.tanh(w) ** 2 - 2) / np.cosh(w) ** 2)
+    assert_right(build(through(second_difference)), right, tolerance=1e-2)
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """Eager products round their operands to ten bits, as they do by default on accelerators."""
+
+    def coarse(original):
+        def call(op, *args):
+            with capture.observing(lambda *_: None):
+                rounded = [x + ops.stop_gradient(short(x) - x) for x in args]
+                result = original(op, *rounded)
+            return releases.jit_context().run_op(op, result, *args)
+
+        return call
+
+    def short(x):
+        wide = x * 8193  # Veltkamp's splitting
+        return wide - (wide - x)
+
+    monkeypatch.setattr(ops.Conv2D, "__call__", coarse(ops.Conv2D.__call__))
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
+def test_coarse_products_raise_no_alarm_and_hide_no_fault(tf32, seed):
+    test_no_false_alarm("batch norm", seed)
+    with planted(p.tanh, lambda node, g, i: g * (1 - node)), pytest.raises(boat.SelfCheckError):
+        build(through(ops.tanh)).step(DATA, None)
+
+
+def test_a_check_that_has_passed_is_not_made_again(monkeypatch):
+    passes, grad = [], ms.grad
+    monkeypatch.setattr(ms, "grad", lambda *args: passes.append(0) or grad(*args))
+    loss = through(ops.cos, 0.125)
+    build(loss).hypergradient(DATA, None)
+    assert passes
+    passes.clear()
+    assert_right(build(loss), slope(lambda w: -0.125 * np.sin(w)))
+    assert not passes
+
+
 def test_a_wrong_first_derivative_is_caught():
     with (
         planted(p.tanh, lambda node, g, i: g * (1 - node)),
-        pytest.raises(boat.SelfCheckError, match=r"gradient differs .* 'w'"),
+        pytest.raises(
+            boat.SelfCheckError, match=r"gradient differs .* 'w'. They disagree about Tanh at"
+        ),
     ):
         build(through(ops.tanh)).step(DATA, None)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from boat_ms._engine.backends.base import Backend
 from boat_ms._engine.backends.c import encoding, windows
 from boat_ms._engine.backends.c.runner import Runner
-from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain, symbol
+from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain, symbol, threads
 from boat_ms._engine.ir.digest import digest
 from boat_ms._engine.ir.graph import Node, Program
 from boat_ms._support import cache
@@ -20,6 +20,10 @@ class C(Backend):
 
     toolchain: Toolchain
     compiled = True
+
+    @property
+    def identity(self) -> str:
+        return f"{self.toolchain.identity} on {threads()} threads"
 
     def supports(self, node: Node) -> bool:
         return windows.supports(node)

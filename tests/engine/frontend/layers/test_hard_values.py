@@ -112,8 +112,8 @@ def stock(kind):
 def traced():
     given = {name: Tensor(a) for name, a in arrays().items()}
     function = UserFunction(lambda _: {e: evaluated(e, given) for e in stock(None)}, (), "all")
-    trace, tracer, _ = function.trace(None, list(given.values()), KEY)
-    return trace, {label.split()[0] for *_, label in tracer.history}
+    trace = function.trace(None, list(given.values()), KEY, history := [])[0]
+    return trace, {step.name for step in history}
 
 
 def faults(kind, expression, ours, theirs):

@@ -1,0 +1,178 @@
+"""Holds a trace's value and gradient to eager MindSpore's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+from mindspore import Tensor
+
+from boat_ms._engine.backends import Value
+from boat_ms._engine.backends.native.backend import Native
+from boat_ms._engine.frontend import eager
+from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.foreign import REMEDIES
+from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.trace import Trace, UserFunction
+from boat_ms._engine.ir import autodiff, foreign
+from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder, rebuild, rewrite
+from boat_ms._engine.transforms.selfcheck import culprit, points, rounding
+from boat_ms._engine.transforms.selfcheck.comparison import (
+    OFF,
+    POINTS,
+    Arrays,
+    Record,
+    excess,
+    run,
+    tolerance_of,
+)
+from boat_ms._engine.transforms.selfcheck.points import KEY
+from boat_ms._support import tree
+from boat_ms.errors import BoatError, SelfCheckError
+
+
+class FrozenError(SelfCheckError):
+    """Two runs of a function computed different things."""
+
+
+def same(first: Trace, second: Trace) -> bool:
+    """Whether two runs computed the same function."""
+    return first.graph == second.graph and all(
+        a is b or np.array_equal(a.asnumpy(), b.asnumpy(), equal_nan=True)
+        for a, b in zip(first.captured, second.captured, strict=True)
+    )
+
+
+def frozen_error(f: UserFunction, when: str) -> SelfCheckError:
+    return FrozenError(
+        f"{f.name.capitalize()} computed something else {when}, so its compiled form has frozen a "
+        "Python value: NumPy or Python randomness, a counter, or a value taken from a Tensor.\n"
+        "Put that value in the batch as a float or a Tensor, and draw random numbers with `ops`. "
+        "After a deliberate change, call `outer.recompile()`."
+    )
+
+
+def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tensor]) -> Trace:
+    """Check the value and the gradient, and that the graph holds beyond the traced point.
+
+    Returns:
+        A second trace, with the same graph.
+    """
+    check = _Check(f, parts)
+    if trace.moving:
+        check.retrace(data, trace)
+    again, expected, problem = check.trace, None if trace.moving else trace, None
+    for seed in range(POINTS):
+        random = np.random.default_rng(seed)
+        try:
+            with points.elsewhere(f, random):
+                problem = check.at(points.other_data(trace, data, random), expected)
+        except BoatError:
+            raise
+        except Exception:
+            # The function accepts the real point only, as a Cholesky factor or an assertion may.
+            problem = check.at(data, expected)
+        if problem is None:
+            return again or check.trace
+    raise SelfCheckError(f"In {f.name}, {problem}\n{OFF}")
+
+
+class _Check:
+    def __init__(self, f: UserFunction, parts: FlatBatch) -> None:
+        self._f, self._parts = f, parts
+        #: The last trace that was made.
+        self.trace: Trace = None  # type: ignore[assignment]
+
+    def retrace(self, data: list[Tensor], expected: Trace | None) -> tuple[np.ndarray, bool]:
+        """The eager value, and whether a replacement had a part in it."""
+        self.trace, tracer, result = self._f.trace_copy(self._parts, data, KEY)
+        if expected is not None and not same(expected, self.trace):
+            raise frozen_error(self._f, "on a second run")
+        leaves = [x.asnumpy().ravel() for x in tree.leaves(result, Tensor)]
+        return np.concatenate([np.zeros(0, "f"), *leaves]), tracer.box.replaced
+
+    def at(self, data: list[Tensor], expected: Trace | None) -> str | None:
+        """What is wrong at this point, if anything."""
+        value, replaced = self.retrace(data, expected)
+        f, trace, graph = self._f, self.trace, self.trace.graph
+        # Equal weights would hide the gradient of results with a fixed sum, such as a softmax.
+        seed = placeholder("weights", graph.output.shape)
+        weights = points.uniform(seed.shape, np.random.default_rng(0)) + np.ones(seed.shape, "f")
+        args = [*points.arguments(f, trace, data), weights := np.asarray(weights)]
+        slopes = autodiff.backward([graph.output], [seed], graph.parameters)
+        program = graph.program([graph.output, *slopes], seed)
+        code = sorted((c.co_name, c.co_code, c.co_names) for c in trace.activity.codes)
+        if (record := Record(program, "eager", code)).exists() and not replaced:
+            return None
+        grads = None if trace.differentiates else self._eager_gradient(data, weights)
+        ours = run(program, args)
+        if wrong := _disagreement(program, args, ours, [value, *(grads or ours[1:])]):
+            if wrong[0] == 0:
+                place = culprit.of_value(f, self._parts, data)
+                return f"the compiled value differs from the eager one{place}.\n{REMEDIES}"
+            if problem := self._wrong_bprop(program, args, ours):
+                return problem
+            return (
+                "the compiled gradient differs from MindSpore's eager one, for "
+                f"{f.parameters[wrong[0] - 1].name!r}{culprit.of_gradient(f, self._parts, data)}."
+                f"\n{REMEDIES}"
+            )
+        if replaced:
+            box = Sandbox(KEY, f.batch_norm, replace=False)
+            with contextlib.suppress(RuntimeError), box.active():
+                value = f.run(self._parts.rebuilt(copied(data))).asnumpy()
+            if _disagreement(program, args, ours, [value, *ours[1:]]):
+                return "a registered replacement gives another value than its layer. Correct it."
+        if (problem := self._wrong_bprop(program, args, ours)) is None:
+            record.make()
+        return problem
+
+    def _eager_gradient(self, data: list[Tensor], weights: np.ndarray) -> Arrays | None:
+        f, batch = self._f, self._parts.rebuilt(copied(data))
+        box = Sandbox(KEY, f.batch_norm, quick=True)
+        try:
+            _, grads = eager.value_and_gradients(f, batch, KEY, Tensor(weights), box)
+        except RuntimeError:  # MindSpore lacks a backward kernel that we do not need
+            return None
+        return [g.asnumpy() for g in grads]
+
+    def _wrong_bprop(self, program: Program, args: Sequence[Value], ours: Arrays) -> str | None:
+        output, seed = program.outputs[0], program.inputs[-1]
+        bprops = (node.params[0] for node in ordered([output]) if node.op is foreign.BPROP)
+        for bprop in dict.fromkeys(bprop for bprop in bprops if not bprop.opaque):
+            honest = _without(bprop, output)
+            slopes = autodiff.backward([honest], [seed], self.trace.graph.parameters)
+            theirs = run(Program(program.inputs, (honest, *slopes)), args)
+            if _disagreement(program, args, ours, theirs):
+                return (
+                    f"{bprop.label} is not the derivative of its construct. Correct it; "
+                    "or, for a deliberate surrogate, write it with `ops.stop_gradient`."
+                )
+        return None
+
+
+def _disagreement(
+    program: Program, args: Sequence[Value], ours: Arrays, theirs: Arrays
+) -> list[int]:
+    """The places of the results, a value and then its gradients, that differ beyond rounding."""
+    tolerance = tolerance_of(program.outputs[:1])
+
+    def gaps(ours: Arrays) -> np.ndarray:
+        value = excess(ours[:1], theirs[:1], tolerance) - 1e-5
+        return np.concatenate([value, excess(ours[1:], theirs[1:], tolerance)])
+
+    if ((found := gaps(ours)) > 0).any():
+        # Some stock kernels, such as tanh, are coarser than rounding. Then use the same ones.
+        with contextlib.suppress(RuntimeError):
+            found = np.minimum(found, gaps(run(program, args, Native(False, as_eager=True))))
+    return rounding.unexplained(found, rounding.allowances(program, args, ours)).tolist()
+
+
+def _without(bprop: foreign.Bprop, output: Node) -> Node:
+    def rule(node: Node, args: Sequence[Node]) -> Node:
+        return (
+            args[0] if node.op is foreign.BPROP and node.params[0] == bprop else rebuild(node, args)
+        )
+
+    return rewrite([output], {}, rule)[0]

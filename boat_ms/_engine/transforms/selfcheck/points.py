@@ -1,0 +1,73 @@
+"""Points near the real one, at which a function is checked."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from boat_ms._engine.backends import Value, as_numpy, as_tensor
+from boat_ms._engine.frontend.noise import Noise
+from boat_ms._engine.frontend.trace import Trace, UserFunction
+
+KEY = (0,)
+
+
+def uniform(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Numbers in [0, 1). A long array repeats them with an odd period, which is much faster."""
+    return np.resize(random.random(min(math.prod(shape), 65521), np.float32), shape)
+
+
+def nearby(
+    value: Value, random: np.random.Generator, fill: bool = False, reach: float = 0.1
+) -> np.ndarray:
+    """Other values that keep signs and ranges. With ``fill``, zeros become small numbers."""
+    values = as_numpy(value)
+    if values.dtype.kind != "f":
+        return np.roll(values, 1, 0) if values.ndim else values.copy()
+    moved = uniform(values.shape, random).astype(values.dtype, copy=False)
+    moved *= -reach
+    moved += 1
+    zero = (values == 0) & fill
+    filling = (1 - moved[zero]) / 2
+    moved *= values
+    moved[zero] = filling
+    return moved
+
+
+def other_data(trace: Trace, data: Sequence[Tensor], random: np.random.Generator) -> list[Tensor]:
+    """What the function read on the host stays."""
+    pairs = zip(data, trace.graph.others, strict=False)
+    return [
+        t if node in trace.reads or not t.size else as_tensor(nearby(t, random))
+        for t, node in pairs
+    ]
+
+
+@contextlib.contextmanager
+def elsewhere(f: UserFunction, random: np.random.Generator) -> Iterator[None]:
+    """Move the parameters a little."""
+    with contextlib.ExitStack() as stack:
+        for q in f.parameters:  # one at a time, so that only the old values are held
+            if q.size:
+                stack.callback(ops.assign, q, as_tensor(old := np.array(q.asnumpy())))
+                ops.assign(q, as_tensor(nearby(old, random, fill=True)))
+        yield
+
+
+def arguments(f: UserFunction, trace: Trace, data: Sequence[Tensor]) -> list[Value]:
+    """The values of the inputs of the trace's graph."""
+    noise = Noise(KEY)
+    return [*f.parameters, *data, *trace.captured, *(noise.draw(*draw) for draw in trace.draws)]
+
+
+def direction(value: Value, random: np.random.Generator) -> np.ndarray:
+    """Random, and in proportion to each entry."""
+    values = as_numpy(value)
+    found = uniform(values.shape, random).astype(values.dtype, copy=False)
+    found -= 0.5
+    found *= values
+    return found
