@@ -16,7 +16,7 @@ from boat_ms._support import cache
 
 @dataclass(frozen=True)
 class C(Backend):
-    """Generated C. A program with no foreign node, sort or cumulative sum runs as one call."""
+    """Generated C. A program runs as one call, unless it has nodes for `host`."""
 
     toolchain: Toolchain
     compiled = True

@@ -16,7 +16,7 @@ from boat_ms._engine.backends.c.operations import CHEAP, is_half
 from boat_ms._engine.backends.c.steps import Contraction, Host, Nest, Repeat, Row, Step
 from boat_ms._engine.backends.c.views import Buffer, Runs, View
 from boat_ms._engine.backends.c.windows import ASSEMBLE, STRIDED
-from boat_ms._engine.ir.graph import CONSTANT, ITEM, Node, Op, Program, ordered
+from boat_ms._engine.ir.graph import CONSTANT, FLOAT, ITEM, Node, Op, Program, ordered
 from boat_ms._engine.ir.primitives import elementwise, indexing, reduction, structure
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
 from boat_ms._engine.ir.scan import SCAN, Loop
@@ -41,6 +41,13 @@ def lower(program: Program) -> tuple[list[Step], list[Buffer], list[Buffer]]:
 
 def _dense(node: Node, runs: Runs | None = None, **options: Any) -> View:
     return View(Buffer(node.size, node.dtype, **options), runs or views.row_major(node.size))
+
+
+def _vectorisable(shape: Sequence[int], short: int) -> Runs:
+    """Row-major, but for a tall matrix of short rows, such as logits, which would waste lanes."""
+    if len(shape) == 2 and shape[1] < short and shape[1] % 8 and shape[0] >= 8 * shape[1]:
+        return views.merged([(shape[0], 1), (shape[1], shape[0])])
+    return views.row_major(math.prod(shape))
 
 
 def _filled(value: np.ndarray, size: int) -> Expression:
@@ -261,6 +268,8 @@ class _Scope:
         return whole
 
     def _contract(self, node: Node) -> View:
+        if node.dtype != FLOAT:
+            return self._on_host(node)
         left, right, out = node.params
         # The product widens a factor in half precision itself, a block at a time.
         factors = list(node.args)
@@ -274,7 +283,7 @@ class _Scope:
             if views.nested(views.cuts(pair[0]) | views.cuts(pair[1])) is None:
                 self._in_row_major(min(factors, key=lambda x: x.size))
                 (a, in_a), (b, in_b) = map(self._axes, factors)
-        c = _dense(node)
+        c = _dense(node, _vectorisable(node.shape, 16))
         in_c = views.by_axis(c.runs, node.shape) or []
         tables = [
             dict(zip(*pair, strict=True)) for pair in ((left, in_a), (right, in_b), (out, in_c))
@@ -295,9 +304,16 @@ class _Scope:
         reads, shapes = list(map(self._in_row_major, node.args)), [x.shape for x in node.args]
         return self._add(Host(reads, [_dense(node)], host.function(node), [*shapes, node.shape]))
 
+    def _for_reuse(self, node: Node) -> View:
+        """The node in memory, in a layout that is worth a copy if it is read many times."""
+        view, runs = self.view(node), _vectorisable(node.shape, 32)
+        if view.runs == views.row_major(node.size) != runs and node.size:
+            return self._add(nest("store", [load(view)], node.size, _dense(node, runs)))
+        return view
+
     def _loop(self, loop: Loop, args: Sequence[Node]) -> list[View]:
         constants, init, arrays = loop.split(args)
-        fixed = list(map(self.view, constants))
+        fixed = [self._for_reuse(x) if loop.length > 4 else self.view(x) for x in constants]
         carry = [_dense(x, self._layout(x)) for x in init]
         for node, view in zip(init, carry, strict=True):
             if node.size:

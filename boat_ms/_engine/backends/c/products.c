@@ -15,10 +15,11 @@ enum { FLOAT32, FLOAT16, BFLOAT16 };
 typedef struct { int64 size, stride[3]; } Axis;
 /* Some of the product's axes, from the outermost, and the length of the blocks that it is cut into. */
 typedef struct { int64 first, axes, size, block; } Index;
-/* The sum is cut into `parts`, whose results lie `part_stride` apart. */
+/* The sum is cut into `parts`, whose results lie `part_stride` apart. With `in_place`, b is packed
+   only where it must be. What lies `ahead` of the entries of b that are read is prefetched. */
 typedef struct {
   Address a, b, c;
-  int64 b_type, in_place, vectors, parts, part_stride, tasks;
+  int64 b_type, in_place, ahead, vectors, parts, part_stride, tasks;
   Index batch, rows, columns, depth;
   Axis axis[];
 } Product;
@@ -48,7 +49,7 @@ typedef struct {
   const float *a, *b;
   float *c;
   const int64 *a_depth, *b_depth, *c_columns;
-  int64 depth, columns, adding, contiguous;
+  int64 depth, columns, adding, contiguous, ahead;
 } Tile;
 
 static __attribute__((noinline)) void store_ragged(
@@ -70,13 +71,14 @@ static __attribute__((noinline)) void store_ragged(
 #define UNROLLED(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < n; i++)
 #define TILE(height, width) \
   static void tile_##height##_##width(const Tile *t, const int64 *a_rows, const int64 *c_rows, int64 rows) { \
-    const float *a[height], *b = t->b; \
+    const float *a[height], *b = t->b, *ahead = b + t->ahead; \
     const int64 *a_depth = t->a_depth + t->depth, *b_depth = t->b_depth + t->depth; \
     Floats sum[height * width], row[width]; \
     UNROLLED(r, height) { a[r] = t->a + a_rows[r]; __asm__("" : "+r"(a[r])); } \
     UNROLLED(i, height * width / 2) sum[2 * i] = sum[2 * i + 1] = (Floats){0}; \
     int64 k = -t->depth; \
     do { \
+      if (height < 8) UNROLLED(line, width * LANES / 16) __builtin_prefetch(ahead + b_depth[k] + 16 * line); \
       UNROLLED(v, width) row[v] = ((const u_float32 *)(b + b_depth[k]))[v]; \
       UNROLLED(r, height) UNROLLED(v, width) sum[r * width + v] += a[r][a_depth[k]] * row[v]; \
     } while (++k); \
@@ -109,6 +111,13 @@ static int is_contiguous(const int64 *offsets, int64 count) {
   return 1;
 }
 
+/* Whether the entries lie side by side. If so, only the first offset need be given. */
+static int locate_run(const Product *p, const Index *index, int operand, int64 start, int64 count, int64 *offsets) {
+  if (index->axes == 1 && p->axis[index->first].stride[operand] == 1) return *offsets = start, 1;
+  locate(p, index, operand, start, count, offsets);
+  return is_contiguous(offsets, count);
+}
+
 /* The first n of the entries of b from this offset on, as float32. */
 INLINE Floats read(const char *b, int64 type, int64 offset, int n) {
   if (LIKELY(type == FLOAT32)) return LOAD4(float32, (float *)b + offset, n);
@@ -132,8 +141,8 @@ static __attribute__((noinline)) void transpose(Floats *square, float *to, int64
 
 /* Copies a block of b into rows of `width` floats, padded with zeros. */
 static __attribute__((noinline)) void pack(float *panel, int64 width, const char *b, int64 type,
-    const int64 *depths, int64 depth, const int64 *columns, int64 count) {
-  if (is_contiguous(columns, count)) {
+    const int64 *depths, int64 depth, const int64 *columns, int64 count, int contiguous) {
+  if (contiguous) {
     for (int64 k = 0; k < depth; k++)
       for (int64 j = 0; j < count; j += LANES) {
         int n = MIN(LANES, count - j);
@@ -175,6 +184,8 @@ static void multiply_blocks(void *argument, int64 task) {
   int64 a_depth[MOST_DEPTH], b_depth[MOST_DEPTH], panel_depth[MOST_DEPTH];
   int64 known_top = -1, known_k = -1, known_left = -1, known_width = 0;
   const char *packed = 0;
+  int b_contiguous = 0;
+  Tile t = {.a_depth = a_depth, .c_columns = c_columns, .ahead = p->ahead};
   for (int64 unit = units * task / p->tasks; unit < units * (task + 1) / p->tasks; unit++) {
     int64 left = unit % across * p->columns.block, top = unit / across % down * p->rows.block;
     int64 part = unit / across / down % p->parts, batch = unit / across / down / p->parts, start[3];
@@ -186,8 +197,8 @@ static void multiply_blocks(void *argument, int64 task) {
       for (int64 r = rows; r < rows + TALLEST; r++) a_rows[r] = a_rows[rows - 1];
     }
     const char *b = AT(p->b) + start[B] * (p->b_type == FLOAT32 ? 4 : 2);
-    Tile t = {(float *)AT(p->a) + start[A], 0, (float *)AT(p->c) + start[C] + part * p->part_stride,
-              a_depth, 0, c_columns};
+    t.a = (float *)AT(p->a) + start[A], t.c = (float *)AT(p->c) + start[C] + part * p->part_stride;
+    t.adding = 0;
     int64 end = p->depth.size * (part + 1) / p->parts;
     for (int64 k = p->depth.size * part / p->parts; k < end; k += t.depth, t.adding = 1) {
       t.depth = MIN(p->depth.block, end - k);
@@ -199,16 +210,16 @@ static void multiply_blocks(void *argument, int64 task) {
       for (int64 j = left; j < right; j += width) {
         t.columns = MIN(width, right - j);
         if (j != known_left) {
-          locate(p, &p->columns, B, known_left = j, t.columns, b_columns);
-          locate(p, &p->columns, C, j, t.columns, c_columns);
+          b_contiguous = locate_run(p, &p->columns, B, known_left = j, t.columns, b_columns);
+          t.contiguous = locate_run(p, &p->columns, C, j, t.columns, c_columns);
           packed = 0;
         }
-        t.contiguous = is_contiguous(c_columns, t.columns);
         int64 vectors = (t.columns + LANES - 1) / LANES, height = tiles[vectors - 1].height;
-        if (p->in_place && t.columns % LANES == 0 && is_contiguous(b_columns, t.columns)) {
+        if (p->in_place && t.columns % LANES == 0 && b_contiguous) {
           t.b = (float *)b + b_columns[0], t.b_depth = b_depth;
         } else {
-          if (packed != b) pack(panel, width, packed = b, p->b_type, b_depth, t.depth, b_columns, t.columns);
+          if (packed != b)
+            pack(panel, width, packed = b, p->b_type, b_depth, t.depth, b_columns, t.columns, b_contiguous);
           for (; known_width < t.depth; known_width++) panel_depth[known_width] = known_width * width;
           t.b = panel, t.b_depth = panel_depth;
         }

@@ -65,8 +65,14 @@ def launches(step: Contraction, target: Target) -> list[Launch]:
     depth_block = _even(-(-k // parts), deepest)
 
     partial = View(Buffer(parts * c.buffer.size, c.buffer.dtype), c.runs) if parts > 1 else c
-    fields: list[Any] = [a, b, partial, _TYPES.index(name_of(b.buffer.dtype)), in_place, vectors]
-    fields += [parts, c.buffer.size, min(tasks, count * blocks * parts)]
+    fields: list[Any] = [a, b, partial, _TYPES.index(name_of(b.buffer.dtype)), in_place]
+    fields += [
+        depth_block * depth[-1].b * streamed,
+        vectors,
+        parts,
+        c.buffer.size,
+        min(tasks, count * blocks * parts),
+    ]
     indices, first = (batch, rows, columns, depth), 0
     for index, block in zip(indices, (1, row_block, column_block, depth_block), strict=True):
         fields += [first, len(index), _size(index), block]
@@ -103,7 +109,11 @@ def _ordered(
     by_b = _size(depth) >= _size(rows)
     columns = sorted(columns, key=lambda axis: -abs(axis.b if by_b else axis.c))
     depth = sorted(depth, key=lambda axis: -abs(axis.a if by_a else axis.b))
-    return a, b, batch, rows, columns, depth
+    return a, b, batch, _merged(rows), _merged(columns), _merged(depth)
+
+
+def _merged(index: Index) -> Index:
+    return _axes([views.merged((axis.size, axis[i]) for axis in index) for i in (1, 2, 3)])
 
 
 def _contiguous(index: Index, operand: int) -> int:
@@ -120,7 +130,8 @@ def _cost(rows: Index, columns: Index, depth: Index, lanes: int) -> float:
     if _contiguous(columns, 2) >= min(n, 4 * lanes):
         packing = 0.1
     else:
-        packing = 0.4 if _contiguous(depth, 2) == k else 1.5
+        # One that is too large for the cache keeps the transposing waiting, too.
+        packing = (0.4 if _contiguous(depth, 2) == k else 1.5) + 0.5 * (k * n > 1 << 19)
     storing = 0.1 if _contiguous(columns, 3) >= min(n, 4 * lanes) else 1.5
     return cycles + packing * k * n * -(-m // 240) + storing * m * n * -(-k // 320)
 

@@ -17,6 +17,8 @@ from boat_ms._engine.ir.primitives.convolution import CONVOLUTIONS
 _ADDING = (CONTRACT, structure.SUM, indexing.SCATTER, reduction.CUMSUM, *CONVOLUTIONS)
 #: A batch of products with fewer multiplications each is better vectorised along the batch.
 _TINY = 64
+#: A product in float64 with this many goes to NumPy's BLAS.
+_WORTH_NUMPY = 1 << 17
 
 
 def rewritten(outputs: Sequence[Node]) -> tuple[Node, ...]:
@@ -42,7 +44,8 @@ def _contract(node: Node) -> Node:
     (a, b), (left, right, out) = node.args, node.params
     sizes = dict(zip((*left, *right), (*a.shape, *b.shape), strict=True))
     each = math.prod(n for k, n in sizes.items() if not (k in left and k in right and k in out))
-    if node.dtype == FLOAT and {*left} - {*right} and {*right} - {*left} and each >= _TINY:
+    matrices = {*left} - {*right} and {*right} - {*left}
+    if matrices and node.is_float and each >= (_TINY if node.dtype == FLOAT else _WORTH_NUMPY):
         return node
     labels = list(dict.fromkeys((*left, *right) if a.size >= b.size else (*right, *left)))
 

@@ -84,15 +84,15 @@ PRODUCTS = [(1, 7, 1), (9, 5, 1), (1, 5, 9), (3, 4, 5), (13, 9, 17), (5, 3, 70),
 PRODUCTS += [(128, 90, 99), (7, 600, 1100), (530, 33, 10), (250, 1030, 530)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_every_form_of_product(dtype):
+@pytest.mark.parametrize(("wide", "dtype"), ["ff", "fe", "dd"])
+def test_every_form_of_product(wide, dtype):
     inputs, outputs = [], []
     for m, k, n in PRODUCTS:
         for flip_a, flip_b in np.ndindex(2, 2):
-            a = placeholder(len(inputs), (2, k, m) if flip_a else (2, m, k))
+            a = placeholder(len(inputs), (2, k, m) if flip_a else (2, m, k), wide)
             b = placeholder(len(inputs) + 1, (2, n, k) if flip_b else (2, k, n), dtype)
             inputs += [a, b]
-            outputs.append(p.matmul(a, p.cast(b, "float32"), flip_a, flip_b))
+            outputs.append(p.matmul(a, p.cast(b, wide), flip_a, flip_b))
     compare(inputs, normal(inputs), outputs)
 
 
