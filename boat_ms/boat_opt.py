@@ -13,7 +13,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms import gm_ol, na_ol
 from boat_ms._compat import feeds, files, keys, loss_log, losses, selection, values
-from boat_ms._compat.builtin import Builtin
+from boat_ms._compat.builtin import Builtin, name_of
 from boat_ms._compat.custom import Custom
 from boat_ms._compat.driver import Driver, held, required
 from boat_ms._support.archive import as_path
@@ -259,7 +259,7 @@ class Problem:
             return
         gm, na = selection.resolve(config, "gm_op"), selection.resolve(config, "na_op")
         selection.check(config, gm, na, keys.setting(config, "lower_iters"))
-        names = {getattr(operation, "_name", None) for operation in na}
+        names = {name_of(operation) for operation in na}
         if "IAD" in names:
             parts = self._gather()
             selection.check_shapes(parts.ll_var, parts.ul_var)
@@ -330,7 +330,7 @@ class Problem:
         for key in keys.TOP:
             keys.setting(config, key)
         classes = selection.known().items()
-        built_in = {name: issubclass(cls, Builtin) and cls._name == name for name, cls in classes}
+        built_in = {name: name_of(cls) == name for name, cls in classes}
         for message in keys.unknown(config, self._loss_config, built_in):
             if message not in self._warned:
                 self._warned.add(message)

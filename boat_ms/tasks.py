@@ -75,7 +75,7 @@ class Tasks(Sequence[Any]):
 
 def stacked_batch(tasks: Tasks) -> batches.FlatBatch | None:
     """Internal: the one batch that ``Tasks.stacked`` was given."""
-    return tasks._whole
+    return tasks._whole  # noqa: SLF001
 
 
 def map_tasks(function: Callable[[Any], Any], batch: Any) -> Any:

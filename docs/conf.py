@@ -11,9 +11,6 @@ from sphinx.util.nodes import make_refnode
 
 import boat_ms
 
-# Document it under its public name.
-sys.modules["boat_ms.methods.xp"] = boat_ms.methods.xp
-
 project = "boat_ms"
 release = version = _installed_version("boat-mindspore")
 

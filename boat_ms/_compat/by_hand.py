@@ -34,65 +34,70 @@ def require_own_model(operation: Any, auxiliary_model: Any) -> None:
         )
 
 
-def _driver(owner: Any, gm: Sequence[Any], na: Sequence[Any], steps: int) -> Driver:
-    """The owner's driver, which lasts as long as the chain is the same."""
-    key = [*map(id, gm), *map(id, na), steps]
-    if vars(owner).get("_chain_key") != key:
-        selection.check(owner.solver_config, gm, na, steps)
-        owner._driver, owner._chain_key = Driver([*gm, *na], owner, steps), key
-    driver: Driver = owner._driver
-    return driver
+class ByHand:
+    """Runs the chains that end in one operation, its owner."""
 
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._driver: Driver | None = None
+        self._key: list[int] = []
+        self._other_chain: list[Any] | None = None
 
-def _companions(owner: Any, key: str, default: str, **arguments: Any) -> list[Any]:
-    """The other chain's operations, from the configuration."""
-    if "_other_chain" not in vars(owner):
-        config = owner.solver_config
-        names = ("ll_objective", "ul_objective", "ll_model", "ul_model", "solver_config")
-        arguments |= {name: getattr(owner, name) for name in names}
-        found = selection.resolve(config, key, selection.listed(config, key) or [default])
-        owner._other_chain = [op if isinstance(op, Method) else op(**arguments) for op in found]
-    return list(owner._other_chain)
+    def _driver_for(self, gm: Sequence[Any], na: Sequence[Any], steps: int) -> Driver:
+        """A driver that lasts as long as the chain is the same."""
+        key = [*map(id, gm), *map(id, na), steps]
+        if self._driver is None or self._key != key:
+            selection.check(self._owner.solver_config, gm, na, steps)
+            self._driver, self._key = Driver([*gm, *na], self._owner, steps), key
+        return self._driver
 
+    def _companions(self, key: str, default: str, **arguments: Any) -> list[Any]:
+        """The other chain's operations, from the configuration."""
+        if self._other_chain is None:
+            config = self._owner.solver_config
+            names = ("ll_objective", "ul_objective", "ll_model", "ul_model", "solver_config")
+            arguments |= {name: getattr(self._owner, name) for name in names}
+            found = selection.resolve(config, key, selection.listed(config, key) or [default])
+            self._other_chain = [op if isinstance(op, Method) else op(**arguments) for op in found]
+        return list(self._other_chain)
 
-def advance(gm: Sequence[Any], lower: Any, upper: Any, iteration: int) -> None:
-    """Take the lower steps. DM, a single loop, moves the upper level too."""
-    owner = gm[-1]
-    config = owner.solver_config
-    variables = {"ll_var": held(config, "lower"), "ul_var": held(config, "upper")}
-    driver = _driver(owner, gm, _companions(owner, "na_op", "RAD", **variables), owner.lower_loop)
-    driver.holding = "DM" not in driver.names
-    start = op_utils.stop_grads(variables["ll_var"])
-    grads = [getattr(parameter, "grad", None) for parameter in variables["ul_var"]]
-    driver.step(lower, upper, iteration)
-    for parameter, grad in zip(variables["ul_var"], grads, strict=True):
-        parameter.grad = grad
-    config[_NOTE] = _Note(tuple(gm), start, iteration)
+    def advance(self, gm: Sequence[Any], lower: Any, upper: Any, iteration: int) -> None:
+        """Take the lower steps. DM, a single loop, moves the upper level too."""
+        config = self._owner.solver_config
+        variables = {"ll_var": held(config, "lower"), "ul_var": held(config, "upper")}
+        na = self._companions("na_op", "RAD", **variables)
+        driver = self._driver_for(gm, na, self._owner.lower_loop)
+        driver.holding = "DM" not in driver.names
+        start = op_utils.stop_grads(variables["ll_var"])
+        grads = [getattr(parameter, "grad", None) for parameter in variables["ul_var"]]
+        driver.step(lower, upper, iteration)
+        for parameter, grad in zip(variables["ul_var"], grads, strict=True):
+            parameter.grad = grad
+        config[_NOTE] = _Note(tuple(gm), start, iteration)
 
-
-def differentiate(owner: Any, na: Sequence[Any], lower: Any, upper: Any) -> float:
-    """Add the hypergradient to ``.grad``, and return the upper loss."""
-    config = owner.solver_config
-    note: _Note | None = config.get(_NOTE)
-    if note is None:
-        steps = keys.setting(config, "lower_iters")
-        gm: Sequence[Any] = _companions(owner, "gm_op", "NGD", lower_loop=steps)
-    else:
-        gm, steps = note.operations, note.operations[-1].lower_loop
-    driver = _driver(owner, gm, na, steps)
-    driver.holding = True
-    if note is None:
-        return driver.step(lower, upper, driver.outer.iteration)
-    parameters = held(config, "lower")
-    end = op_utils.stop_grads(parameters)
-    _write(parameters, note.start)
-    try:
-        loss = driver.step(lower, upper, note.iteration)
-    except BaseException:
-        _write(parameters, end)
-        raise
-    del config[_NOTE]
-    return loss
+    def differentiate(self, na: Sequence[Any], lower: Any, upper: Any) -> float:
+        """Add the hypergradient to ``.grad``, and return the upper loss."""
+        config = self._owner.solver_config
+        note: _Note | None = config.get(_NOTE)
+        if note is None:
+            steps = keys.setting(config, "lower_iters")
+            gm: Sequence[Any] = self._companions("gm_op", "NGD", lower_loop=steps)
+        else:
+            gm, steps = note.operations, note.operations[-1].lower_loop
+        driver = self._driver_for(gm, na, steps)
+        driver.holding = True
+        if note is None:
+            return driver.step(lower, upper, driver.outer.iteration)
+        parameters = held(config, "lower")
+        end = op_utils.stop_grads(parameters)
+        _write(parameters, note.start)
+        try:
+            loss = driver.step(lower, upper, note.iteration)
+        except BaseException:
+            _write(parameters, end)
+            raise
+        del config[_NOTE]
+        return loss
 
 
 def _write(parameters: Sequence[Any], tensors: Sequence[Tensor | None]) -> None:

@@ -10,7 +10,7 @@ from mindspore import Parameter, nn
 from mindspore.experimental import optim
 
 from boat_ms._compat import feeds, keys, translation, values
-from boat_ms._compat.builtin import Builtin
+from boat_ms._compat.builtin import Builtin, name_of, settings_of
 from boat_ms._rules.families import family_of
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method
@@ -96,7 +96,7 @@ class Driver:
         self._config = config = owner.solver_config
         self._builtins = [op for op in operations if isinstance(op, Builtin)]
         self._given = next((op for op in operations if isinstance(op, Method)), None)
-        self.names = names = {op._name for op in self._builtins}
+        self.names = names = {name_of(op) for op in self._builtins}
         self._fixed = [
             *_left_out(config, "lower", getattr(owner, "ll_var", None)),
             *_left_out(config, "upper", getattr(owner, "ul_var", None)),
@@ -131,15 +131,12 @@ class Driver:
         rate = self.inner.get_lr() if "NS" in self.names else None
         return translation.Context(self.inner.steps, rate, self._mixture)
 
-    def _settings(self) -> Any:
-        return [op._settings() for op in self._builtins], self._context()
+    def _settings(self) -> tuple[translation.Settings, translation.Context]:
+        return {name_of(op): settings_of(op) for op in self._builtins}, self._context()
 
     def _method(self) -> Method:
-        settings = {
-            op._name: keys.section({op._section(): op._settings()}, op._section())
-            for op in self._builtins
-        }
-        return translation.translate(settings, self._given, self._context())
+        settings, context = self._settings()
+        return translation.translate(settings, self._given, context)
 
     def step(self, lower: Any, upper: Any, iteration: int, *, keep: bool = True) -> float:
         """One outer iteration, and its upper loss. Unless ``keep``, the lower model stays."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mindspore import COOTensor, CSRTensor
 
+from boat_ms._support import tree
 from boat_ms.errors import BoatValueError
 
 
@@ -18,19 +18,9 @@ class _Sparse(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        mapped = copy.copy(value)
-        mapped.update((key, _mapped(function, item)) for key, item in value.items())
-        return mapped
-    if isinstance(value, Mapping):
-        return _mapped(function, dict(value))
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, item) for item in value)
-    return function(value)
-
-
 def _split(value: Any) -> Any:
+    if isinstance(value, Mapping):  # one that is no dict
+        return to_batch(dict(value))
     if isinstance(value, COOTensor):
         return _Sparse((value.indices, value.values), value.shape)
     if isinstance(value, CSRTensor):
@@ -38,18 +28,16 @@ def _split(value: Any) -> Any:
     return value
 
 
-def _joined(value: Any) -> Any:
-    if not isinstance(value, _Sparse):
-        return value
+def _joined(value: _Sparse) -> Any:
     return (COOTensor if len(value.parts) == 2 else CSRTensor)(*value.parts, value.shape)
 
 
 def to_batch(feed: Any) -> Any:
-    return _mapped(_split, feed)
+    return tree.map(_split, feed)
 
 
 def from_batch(batch: Any) -> Any:
-    return _mapped(_joined, batch)
+    return tree.map(_joined, batch, _Sparse)
 
 
 def pairs(lower: Any, upper: Any, key: str, listed: bool) -> list[tuple[Any, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from boat_ms import methods
 from boat_ms._compat import keys, values
-from boat_ms._compat.builtin import Builtin
+from boat_ms._compat.builtin import Builtin, name_of
 from boat_ms._compat.values import StatusError
 from boat_ms.errors import BoatValueError, BoatWarning
 from boat_ms.methods import Method
@@ -85,8 +85,8 @@ def _named(config: Mapping[str, Any], key: str, name: str) -> Any:
     cls = classes[name]
     if issubclass(cls, Method) and key != "gm_op":
         return _native(config, name, cls)
-    if issubclass(cls, Builtin) and cls._name not in LIBRARIES[key]:
-        home = next(word for word, members in LIBRARIES.items() if cls._name in members)
+    if issubclass(cls, Builtin) and name_of(cls) not in LIBRARIES[key]:
+        home = next(word for word, members in LIBRARIES.items() if name_of(cls) in members)
         raise BoatValueError(f"{name} belongs in config[{home!r}]. {allowed}")
     if key == "fo_op":
         optimize = getattr(cls, "optimize", None)
@@ -117,8 +117,8 @@ def _native(config: Mapping[str, Any], name: str, cls: type[Method]) -> Method:
 
 def check(config: Mapping[str, Any], gm: Sequence[Any], na: Sequence[Any], steps: int) -> None:
     """Raise :class:`StatusError` unless these operations, or classes, make one method."""
-    dynamics = {op._name for op in gm}
-    names = [type(op).__name__ if isinstance(op, Method) else op._name for op in na]
+    dynamics = {name_of(op) for op in gm}
+    names = [type(op).__name__ if isinstance(op, Method) else name_of(op) for op in na]
     native = any(isinstance(op, Method) for op in na)
     finishers = set(names) - set(_MODIFIERS)
     skipped = keys.section(config, "RGT")["truncate_iter"]

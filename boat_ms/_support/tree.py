@@ -39,14 +39,17 @@ def walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any, bool]]:
 
 def leaves(tree: Any, kind: Any = object) -> list[Any]:
     """The leaves that are instances of ``kind``, in a fixed order."""
-    if (items := children(tree)) is None:
+    if type(tree) is kind or (items := children(tree)) is None:
         return [tree] if isinstance(tree, kind) else []
     return [leaf for _, child in items for leaf in leaves(child, kind)]
 
 
 def map(function: Callable[[Any], Any], tree: Any, kind: Any = object) -> Any:
-    """A copy with ``function`` applied to each leaf that is a ``kind``, in the same order."""
-    if (items := children(tree)) is None:
+    """A copy with ``function`` applied to each leaf that is a ``kind``, in the same order.
+
+    A container that is itself of the class ``kind`` counts as a leaf.
+    """
+    if type(tree) is kind or (items := children(tree)) is None:
         return function(tree) if isinstance(tree, kind) else tree
     mapped = {key: map(function, child, kind) for key, child in items}
     if isinstance(tree, tuple | list):

@@ -9,14 +9,15 @@ from mindspore import Tensor
 from boat_ms.callbacks._arguments import check_callable, check_count
 from boat_ms.callbacks._events import STEP_EVENTS, Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Route, Subscription
 from boat_ms.errors import BoatTypeError, BoatValueError
 
-__all__ = ["TRAINING", "Callback", "FunctionCallback", "Route", "handles"]
+__all__ = ["TRAINING", "Callback", "FunctionCallback", "handles", "subscribe"]
 
-Route = tuple[Event, Phase]
 TRAINING = (Phase.INNER, Phase.OUTER)
 
 _Handler = TypeVar("_Handler", bound=Callable[..., None])
+_MARK = "_handled"
 _STEERING_METHODS = ("__call__", "call", "update_cost_fn", "update_grads", "update_optimizer")
 _STEERING_ARGUMENTS = ("optimizer", "cost_fn", "cost", "trainables", "grads")
 
@@ -51,7 +52,7 @@ def handles(
     routes = frozenset((event, each) for event in events for each in phases)
 
     def declare(method: _Handler) -> _Handler:
-        vars(method)["_handled"] = routes | vars(method).get("_handled", frozenset())
+        vars(method)[_MARK] = routes | vars(method).get(_MARK, frozenset())
         return method
 
     return declare
@@ -112,10 +113,10 @@ class Callback:
             cls.tag = cls.__name__
         # By name, so that an override without the decorator keeps its parent's events.
         declared = {
-            name: member._handled
+            name: vars(member)[_MARK]
             for base in reversed(cls.__mro__)
             for name, member in vars(base).items()
-            if inspect.isfunction(member) and hasattr(member, "_handled")
+            if inspect.isfunction(member) and _MARK in vars(member)
         }
         handlers: dict[Route, list[str]] = {}
         for name, routes in declared.items():
@@ -190,32 +191,26 @@ class Callback:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""
 
-    def _attach(self, level: str) -> None:
-        if level not in self.levels:
+    def _subscribe(self, host: Host) -> Subscription:
+        """Called each time it is attached. Built-in callbacks narrow the answer."""
+        if host.level not in self.levels:
             raise BoatValueError(
-                f"The callback {self.tag!r} does not work on the {level} level. "
+                f"The callback {self.tag!r} does not work on the {host.level} level. "
                 f"Attach it to the {' or '.join(self.levels)} optimizer."
             )
+        unscheduled = any(map(self._overrides, ("__call__", "trigger", "get_opt_step")))
+        return Subscription(
+            self._routes(),
+            steers=any(map(self._overrides, (*_STEERING_METHODS, "trigger"))),
+            receive=self._receive,
+            may_fire=(lambda step: True) if unscheduled else self._due,
+        )
 
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(Callback, name)
 
     def _due(self, step: int) -> bool:
         return step % self.steps_per_call == 0
-
-    def _steers(self) -> bool:
-        return any(map(self._overrides, (*_STEERING_METHODS, "trigger")))
-
-    def _ignores_schedule(self) -> bool:
-        return any(map(self._overrides, ("__call__", "trigger", "get_opt_step")))
-
-    def _may_fire(self, step: int) -> bool:
-        """Whether anything could run on ``step``, given that the callback takes part in steps."""
-        return self._due(step) or self._ignores_schedule()
-
-    def _may_read(self, metric: str) -> bool:
-        """Whether a metric that takes work to compute might be looked at."""
-        return True
 
     def _routes(self) -> frozenset[Route]:
         routes = frozenset(self._handlers)
@@ -236,6 +231,11 @@ class Callback:
             getattr(self, name)(event, phase, optimizer)
         if self.events is None or event in self.events:
             self.on(event, phase, optimizer)
+
+
+def subscribe(callback: Callback, host: Host) -> Subscription:
+    """Attach a callback. A function, so that the class that users extend gains no public name."""
+    return callback._subscribe(host)  # noqa: SLF001
 
 
 class FunctionCallback(Callback):

@@ -1,35 +1,35 @@
 """Callbacks that look at a step's batch or move it."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
+from boat_ms._support import tree
 from boat_ms.callbacks._arguments import check_callable, check_choice
 from boat_ms.callbacks._base import TRAINING, Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_numpy
 from boat_ms.errors import BoatValueError, BoatWarning
-from boat_ms.tasks import Tasks, stacked_batch
+from boat_ms.tasks import Tasks, map_tasks, stacked_batch
 
 __all__ = ["SanityCheck", "ToDevice"]
 
 
-def _map_arrays(function: Callable[[Any, str], Any], batch: Any, where: str) -> Any:
-    """Rebuild ``batch`` with ``function(array, where)`` for each Tensor or array."""
-    if isinstance(batch, ms.Tensor | np.ndarray):
-        return function(batch, where)
-    if isinstance(batch, Mapping):
-        return {k: _map_arrays(function, item, f"{where}[{k!r}]") for k, item in batch.items()}
-    if isinstance(batch, Tasks) and (whole := stacked_batch(batch)) is not None:
-        return Tasks.stacked(_map_arrays(function, whole.batch, where))
-    if isinstance(batch, list | tuple | Tasks):
-        items = [_map_arrays(function, item, f"{where}[{i}]") for i, item in enumerate(batch)]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
+def _arrays(batch: Any, where: str) -> Iterator[tuple[str, Any]]:
+    """Each Tensor or array of a batch, with the expression that reaches it."""
+    for path, node, _ in tree.walk(batch):
+        place = where + "".join(f"[{key!r}]" for key in path)
+        if isinstance(node, Tasks):
+            whole = stacked_batch(node)
+            yield from _arrays(list(node) if whole is None else whole.batch, place)
+        elif isinstance(node, ms.Tensor | np.ndarray):
+            yield place, node
 
 
 class ToDevice(Callback):
@@ -67,7 +67,13 @@ class ToDevice(Callback):
                 f"ToDevice cannot move {optimizer.level} batches to {device}, as MindSpore runs "
                 f"on {current}. Call mindspore.set_device({device!r}) before building the models."
             )
-        optimizer.batch = _map_arrays(lambda a, _: self._moved(a, device), optimizer.batch, "")
+
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Mapping):  # one that is no dict, as a tokenizer gives
+                return tree.map(move, dict(leaf))
+            return self._moved(leaf, device) if isinstance(leaf, ms.Tensor | np.ndarray) else leaf
+
+        optimizer.batch = map_tasks(lambda batch: tree.map(move, batch), optimizer.batch)
 
     def _moved(self, array: Any, device: str) -> Any:
         if isinstance(array, np.ndarray):
@@ -119,12 +125,10 @@ class SanityCheck(Callback):
         """Restore the phases that have passed."""
         self._passed = set(state["passed"])
 
-    def _attach(self, level: str) -> None:
-        super()._attach(level)
-        self._levels.add(level)
-
-    def _may_fire(self, step: int) -> bool:
-        return not self._levels <= self._passed
+    def _subscribe(self, host: Host) -> Subscription:
+        subscription = super()._subscribe(host)
+        self._levels.add(host.level)
+        return replace(subscription, may_fire=lambda step: not self._levels <= self._passed)
 
     @handles(Event.STEP_BEGIN)
     def _check_batch(self, event: Event, phase: Phase, optimizer: OptimizerView) -> None:
@@ -143,7 +147,8 @@ class SanityCheck(Callback):
         batches: Sequence[Any] = optimizer.batch if phase is Phase.OUTER else [optimizer.batch]
         names = ("train_batch", "val_batch") if phase is Phase.OUTER else ("batch",)
         for name, batch in zip(names, batches, strict=True):
-            _map_arrays(inspect, batch, name)
+            for where, array in _arrays(batch, name):
+                inspect(array, where)
         if phase is not Phase.VALIDATION and not problems:
             problems += [
                 f"the check {n!r} failed" for n, c in self.checks.items() if not c(optimizer)

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from boat_ms.callbacks._base import Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._monitor import Monitor
 from boat_ms.callbacks._protocol import OuterOptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.errors import BoatValueError, BoatWarning
 
 __all__ = ["Checkpointer"]
@@ -125,8 +127,9 @@ class Checkpointer(Callback):
         while numbered and self.keep_last is not None and len(self._saved) > self.keep_last:
             self._path(self._saved.pop(0)).unlink(missing_ok=True)
 
-    def _may_read(self, metric: str) -> bool:
-        return self._monitor is not None and metric == self._monitor.name
+    def _subscribe(self, host: Host) -> Subscription:
+        followed = None if self._monitor is None else self._monitor.name
+        return replace(super()._subscribe(host), may_read=lambda metric: metric == followed)
 
     def _path(self, step: int) -> Path:
         return self.directory / f"step-{step:08d}.ckpt"

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import mindspore as ms
 import numpy as np
@@ -10,14 +10,16 @@ from mindspore import Tensor
 
 from boat_ms.callbacks import _state
 from boat_ms.callbacks._adapter import MindSporeCallback
-from boat_ms.callbacks._base import Callback, FunctionCallback, Route
+from boat_ms.callbacks._base import Callback, FunctionCallback, subscribe
 from boat_ms.callbacks._events import STEP_EVENTS, CancelEpoch, CancelFit, CancelStep, Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Route, Subscription
 from boat_ms.callbacks._values import to_numpy
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 __all__ = ["Hooks", "as_callback"]
 
+_T = TypeVar("_T")
 _CANCELS = (CancelFit, CancelEpoch, CancelStep)  # widest first
 
 
@@ -42,7 +44,7 @@ class Hooks:
     Args:
         callbacks: Callbacks, plain functions or ``mindspore.train.Callback`` objects.
         optimizer: What they receive as ``optimizer``. Only its ``level`` is read here.
-        first: False on the workers after the first, where some callbacks stay silent.
+        host: What the built-in ones are told besides.
 
     Attributes:
         callbacks: The callbacks as listed, each wrapped as a `Callback`.
@@ -50,9 +52,9 @@ class Hooks:
     """
 
     def __init__(
-        self, callbacks: Iterable[Any] | None, optimizer: OptimizerView, *, first: bool = True
+        self, callbacks: Iterable[Any] | None, optimizer: OptimizerView, host: Host | None = None
     ) -> None:
-        self._optimizer, self._first = optimizer, first
+        self._optimizer, self.host = optimizer, host or Host(optimizer.level)
         self._level = optimizer.level
         self.history: dict[str, list[Any]] = {}
         self._install(self._wrap(callbacks))
@@ -75,17 +77,17 @@ class Hooks:
 
         Both follow ``steps_per_call``, but a callback with its own ``trigger`` may always fire.
         """
-        return bool(self._in_steps) and any(each._may_fire(step) for each in self._in_steps)
+        return bool(self._in_steps) and any(each.may_fire(step) for each in self._in_steps)
 
     def may_intervene(self, step: int) -> bool:
         """Return False if no callback runs between the gradient and the update of ``step``."""
         return bool(self._before_update) and any(
-            each._may_fire(step) for each in self._before_update
+            each.may_fire(step) for each in self._before_update
         )
 
     def may_read(self, metric: str) -> bool:
         """Return False if no callback could look at this metric, so it need not be computed."""
-        return any(each._may_read(metric) for each in self.callbacks)
+        return any(each.may_read(metric) for each in self._subscriptions)
 
     def emit(self, event: Event, phase: Phase) -> None:
         """Send an event.
@@ -98,13 +100,13 @@ class Hooks:
             return
         if event is Event.FIT_END:
             with contextlib.ExitStack() as stack:
-                for callback in reversed(listeners):
-                    stack.callback(self._end_fit, callback, phase)
+                for each in reversed(listeners):
+                    stack.callback(self._end_fit, each, phase)
         elif event is Event.STEP_END or event is Event.EPOCH_END:
-            _tell_all(listeners, lambda each: each._receive(event, phase, self._optimizer))
+            _tell_all(listeners, lambda each: each.receive(event, phase, self._optimizer))
         else:
-            for callback in listeners:
-                callback._receive(event, phase, self._optimizer)
+            for each in listeners:
+                each.receive(event, phase, self._optimizer)
 
     def on_error(self, error: BaseException) -> None:
         """Show ``error`` to every callback, then raise the cancel of any that asked for one."""
@@ -123,7 +125,7 @@ class Hooks:
         if not self._steering:
             return cost_fn, current, False
         step = self._optimizer.step_count
-        firing = [callback for callback in self._steering if callback._may_fire(step)]
+        firing = [callback for callback, each in self._steering if each.may_fire(step)]
         if not firing:
             return cost_fn, current, False
         # ``grad *= 2`` keeps the Tensor's identity, so only the values can show it.
@@ -180,35 +182,35 @@ class Hooks:
                     f"Two {self._level} callbacks have the tag {callback.tag!r}. Give one its "
                     "own with tag=..., or for a function with FunctionCallback(function, tag=...)."
                 )
-            callback._attach(self._level)
-        running = [each for each in callbacks if self._first or not each.first_worker_only]
-        by_order = sorted(running, key=lambda callback: callback.order)
-        listeners: dict[Route, list[Callback]] = {}
-        for callback in by_order:
-            for route in callback._routes():
-                listeners.setdefault(route, []).append(callback)
-        step_routes = {(event, Phase(self._level)) for event in STEP_EVENTS}
-        self.callbacks = callbacks
-        self._by_order = by_order
-        self._listeners = listeners
-        self._steering = [each for each in running if each._steers()]
+        subscriptions = [subscribe(callback, self.host) for callback in callbacks]
+        running = [
+            (callback, each)
+            for callback, each in zip(callbacks, subscriptions, strict=True)
+            if self.host.first_worker or not callback.first_worker_only
+        ]
+        by_order = sorted(running, key=lambda pair: pair[0].order)
+        listeners: dict[Route, list[Subscription]] = {}
+        for _, each in by_order:
+            for route in each.routes:
+                listeners.setdefault(route, []).append(each)
+        phase = Phase(self._level)
+        in_step = {(event, phase) for event in STEP_EVENTS}
+        backward = {(Event.BACKWARD_BEGIN, phase), (Event.BACKWARD_END, phase)}
+        self.callbacks, self._subscriptions, self._listeners = callbacks, subscriptions, listeners
+        self._by_order = [callback for callback, _ in by_order]
+        self._steering = [(callback, each) for callback, each in running if each.steers]
         # Silent ones too, as all workers must pause on the same steps.
-        self._in_steps = [
-            each for each in callbacks if each._steers() or each._routes() & step_routes
-        ]
-        backward = {(e, Phase(self._level)) for e in (Event.BACKWARD_BEGIN, Event.BACKWARD_END)}
-        self._before_update = [
-            each for each in running if each._steers() or each._routes() & backward
-        ]
+        self._in_steps = [each for each in subscriptions if each.steers or each.routes & in_step]
+        self._before_update = [each for _, each in running if each.steers or each.routes & backward]
         self._open_history()
 
     def _open_history(self) -> None:
-        for callback in self._steering:
+        for callback, _ in self._steering:
             self.history.setdefault(callback.tag, [])
 
-    def _end_fit(self, callback: Callback, phase: Phase) -> None:
+    def _end_fit(self, listener: Subscription, phase: Phase) -> None:
         with contextlib.suppress(*_CANCELS):
-            callback._receive(Event.FIT_END, phase, self._optimizer)
+            listener.receive(Event.FIT_END, phase, self._optimizer)
 
     def _checked_grads(self, who: str, given: Any, originals: Sequence[Tensor]) -> list[Tensor]:
         remedy = "Give a list with one Tensor for each of `grads`, of the same shape."
@@ -251,7 +253,7 @@ def _checked_answer(who: str, given: Any) -> Mapping[str, Any]:
     return given
 
 
-def _tell_all(callbacks: Sequence[Callback], tell: Callable[[Callback], None]) -> None:
+def _tell_all(callbacks: Sequence[_T], tell: Callable[[_T], None]) -> None:
     """Tell every callback, then raise the widest cancel that any of them raised."""
     cancels: list[Exception] = []
     for callback in callbacks:

@@ -8,6 +8,7 @@ import numpy as np
 from boat_ms.callbacks._base import TRAINING, Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_numpy
 from boat_ms.diagnostics import GradientFlowAnalyzer
 from boat_ms.errors import BoatTypeError, BoatValueError, NonFiniteError
@@ -71,13 +72,14 @@ class GradientFlow(Callback):
         self.analyzer.load_state_dict(state["analyzer"])
         self._previous, self._pending = state["previous"], None
 
-    def _attach(self, level: str) -> None:
-        if self._level not in (None, level):
+    def _subscribe(self, host: Host) -> Subscription:
+        if self._level not in (None, host.level):
             raise BoatValueError(
-                f"This GradientFlow already follows the {self._level} level. Give the {level} "
+                f"This GradientFlow already follows the {self._level} level. Give the {host.level} "
                 "level one of its own."
             )
-        self._level = level
+        self._level = host.level
+        return super()._subscribe(host)
 
     def _due(self, step: int) -> bool:
         return super()._due(step) or super()._due(step + 1)

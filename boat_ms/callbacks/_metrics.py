@@ -14,6 +14,7 @@ from boat_ms.callbacks._arguments import check_callable, check_choice
 from boat_ms.callbacks._base import Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_floats, to_number, to_numpy
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.tasks import Tasks
@@ -75,6 +76,11 @@ class Metrics(Callback):
         self.training = training
         self.levels = ("outer",) if self._like_loss else ("inner", "outer")
         self._sums: dict[str, tuple[float, float]] = {}
+        self._pooled: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    def _subscribe(self, host: Host) -> Subscription:
+        self._pooled = host.pooled
+        return super()._subscribe(host)
 
     def _is_like_loss(self, name: str, metric: Any) -> bool:
         check_callable(self, f"the metric {name!r}", metric)
@@ -104,10 +110,10 @@ class Metrics(Callback):
                 optimizer.metrics[name] = value
 
     @handles(Event.EPOCH_BEGIN, Event.EPOCH_END, phase=Phase.VALIDATION)
-    def _average(self, event: Event, phase: Phase, optimizer: Any) -> None:
+    def _average(self, event: Event, phase: Phase, optimizer: OptimizerView) -> None:
         sums, self._sums = self._sums, {}
         if event is Event.EPOCH_END:
-            pooled = optimizer._lifecycle.communicator.pooled(sums)
+            pooled = self._pooled(sums)
             for name, (total, count) in pooled.items():
                 optimizer.metrics[f"validation_{name}"] = total / count if count else math.nan
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -9,6 +10,7 @@ from tqdm.auto import tqdm
 from boat_ms.callbacks._base import TRAINING, Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 
 __all__ = ["ProgressBar"]
 
@@ -72,7 +74,7 @@ class ProgressBar(Callback):
         if self._bar is None:
             self._open(optimizer, max(optimizer.step_count - self.steps_per_call, 0))
         for name, value in optimizer.metrics.items():
-            if self._may_read(name):
+            if self._shows(name):
                 self._shown[name] = f"{float(value):.4g}"
         self._bar.set_postfix(self._shown, refresh=False)
         self._catch_up(optimizer)
@@ -83,7 +85,10 @@ class ProgressBar(Callback):
             self._catch_up(optimizer)
         self.close()
 
-    def _may_read(self, metric: str) -> bool:
+    def _subscribe(self, host: Host) -> Subscription:
+        return replace(super()._subscribe(host), may_read=self._shows)
+
+    def _shows(self, metric: str) -> bool:
         return metric.endswith("loss") if self.show is None else metric in self.show
 
     def _open(self, optimizer: OptimizerView, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -12,6 +13,7 @@ from boat_ms.callbacks._arguments import check_choice
 from boat_ms.callbacks._base import TRAINING, Callback, handles
 from boat_ms.callbacks._events import Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_number
 from boat_ms.errors import BoatTypeError, BoatValueError
 
@@ -93,8 +95,8 @@ class Scheduler(Callback):
         else:
             getattr(owner, f"set_{self._name}_group")(self.group, value)
 
-    def _may_read(self, metric: str) -> bool:
-        return False
+    def _subscribe(self, host: Host) -> Subscription:
+        return replace(super()._subscribe(host), may_read=lambda metric: False)
 
     def _set_option(self, owner: Any, value: Any) -> None:
         if not hasattr(owner, self._name) or callable(getattr(owner, self._name)):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._support import tree
 from boat_ms._support.archive import is_storable
 from boat_ms.callbacks._base import Callback
 from boat_ms.callbacks._values import to_numpy
@@ -156,12 +157,9 @@ def _state_of(callback: Callback) -> Mapping[str, Any]:
 
 def _copy(value: Any) -> Any:
     """Copy a storable value, so that it shares nothing with a running callback."""
-    if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_copy(item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(_copy(item) for item in value)
-    if isinstance(value, Tensor):
-        return Tensor(to_numpy(value).copy(), value.dtype)
-    return value.copy() if isinstance(value, np.ndarray) else value
+
+    def own(leaf: Tensor | np.ndarray) -> Any:
+        array = to_numpy(leaf).copy()
+        return Tensor(array, leaf.dtype) if isinstance(leaf, Tensor) else array
+
+    return tree.map(own, value, Tensor | np.ndarray)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from boat_ms.callbacks._arguments import check_count
@@ -10,6 +11,7 @@ from boat_ms.callbacks._base import Callback, handles
 from boat_ms.callbacks._events import CancelFit, Event, Phase
 from boat_ms.callbacks._monitor import Monitor
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_floats
 from boat_ms.errors import BoatWarning, NonFiniteError
 
@@ -79,8 +81,9 @@ class EarlyStopping(Callback):
         self._monitor.load_state_dict(state)
         self._waited, self.stopped_step = state["waited"], state["stopped_step"]
 
-    def _may_read(self, metric: str) -> bool:
-        return metric == self._monitor.name
+    def _subscribe(self, host: Host) -> Subscription:
+        followed = self._monitor.name
+        return replace(super()._subscribe(host), may_read=lambda metric: metric == followed)
 
     @handles(Event.STEP_END, Event.EPOCH_END, phase=Phase.OUTER)
     def _check(self, event: Event, phase: Phase, optimizer: OptimizerView) -> None:

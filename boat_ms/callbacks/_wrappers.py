@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from boat_ms.callbacks._arguments import check_callable, check_count
-from boat_ms.callbacks._base import Callback, Route
+from boat_ms.callbacks._base import Callback, subscribe
 from boat_ms.callbacks._dispatch import as_callback
 from boat_ms.callbacks._events import STEP_EVENTS, Event, Phase
 from boat_ms.callbacks._protocol import OptimizerView
+from boat_ms.callbacks._subscription import Host, Subscription
 from boat_ms.callbacks._values import to_number
 from boat_ms.errors import BoatValueError
 
@@ -35,6 +36,10 @@ class _Wrapper(Callback):
         """Pass the error on."""
         self.callback.on_error(error, optimizer)
 
+    def handled_events(self) -> frozenset[Event]:
+        """Return the wrapped callback's events."""
+        return self.callback.handled_events()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapped callback's state."""
         return self.callback.state_dict()
@@ -46,23 +51,23 @@ class _Wrapper(Callback):
     def _allows(self, event: Event, phase: Phase, optimizer: OptimizerView) -> bool:
         raise NotImplementedError
 
-    def _attach(self, level: str) -> None:
-        self.callback._attach(level)
+    def _lets_through(self, step: int) -> bool:
+        return True
 
-    def _steers(self) -> bool:
-        return self.callback._steers()
+    def _subscribe(self, host: Host) -> Subscription:
+        wrapped = subscribe(self.callback, host)
 
-    def _may_fire(self, step: int) -> bool:
-        return self.callback._may_fire(step)
+        def may_fire(step: int) -> bool:
+            return self._lets_through(step) and wrapped.may_fire(step)
 
-    def _routes(self) -> frozenset[Route]:
-        return self.callback._routes()
+        def receive(event: Event, phase: Phase, optimizer: OptimizerView) -> None:
+            if _in_training_step(event, phase) and not may_fire(optimizer.step_count):
+                return
+            if event in (Event.FIT_BEGIN, Event.FIT_END) or self._allows(event, phase, optimizer):
+                wrapped.receive(event, phase, optimizer)
 
-    def _receive(self, event: Event, phase: Phase, optimizer: OptimizerView) -> None:
-        if _in_training_step(event, phase) and not self._may_fire(optimizer.step_count):
-            return
-        if event in (Event.FIT_BEGIN, Event.FIT_END) or self._allows(event, phase, optimizer):
-            self.callback._receive(event, phase, optimizer)
+        # Not the wrapped one's `may_read`: a condition may look at any metric.
+        return Subscription(wrapped.routes, wrapped.steers, receive, may_fire)
 
 
 def _in_training_step(event: Event, phase: Phase) -> bool:
@@ -131,8 +136,8 @@ class Throttled(_Wrapper):
         self._next_time = -math.inf
         self._decisions: dict[Phase, tuple[int, bool]] = {}
 
-    def _may_fire(self, step: int) -> bool:
-        return step % self.every == 0 and super()._may_fire(step)
+    def _lets_through(self, step: int) -> bool:
+        return step % self.every == 0
 
     def _allows(self, event: Event, phase: Phase, optimizer: OptimizerView) -> bool:
         if not _in_training_step(event, phase):
@@ -141,7 +146,7 @@ class Throttled(_Wrapper):
         decided, allowed = self._decisions.get(phase, (None, False))
         if decided != step:
             now = time.monotonic()
-            allowed = self._may_fire(step) and now >= self._next_time
+            allowed = self._lets_through(step) and now >= self._next_time
             self._decisions[phase] = step, allowed
             if allowed:
                 self._next_time = now + (self.seconds or 0.0)

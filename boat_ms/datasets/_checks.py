@@ -4,18 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms.errors import BoatTypeError, BoatValueError
+from boat_ms.errors import BoatValueError
 
-__all__ = ["as_array", "whole_number"]
-
-
-def whole_number(value: object, name: str, least: int = 1) -> int:
-    """``value`` as an int of at least ``least``."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise BoatTypeError(f"{name} must be an int, got {value!r}.")
-    if value < least:
-        raise BoatValueError(f"{name} must be at least {least}, got {value}.")
-    return int(value)
+__all__ = ["as_array"]
 
 
 def as_array(values: Any, name: str) -> np.ndarray:

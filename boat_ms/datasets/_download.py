@@ -3,19 +3,17 @@
 import hashlib
 import os
 import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from http.client import HTTPException
 from pathlib import Path
-from typing import BinaryIO
 from urllib.request import urlopen
 
 from tqdm import tqdm
 
+from boat_ms._support.archive import replacing
 from boat_ms.errors import BoatFileNotFoundError, BoatTypeError
 
-__all__ = ["atomic_write", "data_folder", "fetch_missing"]
+__all__ = ["data_folder", "fetch_missing"]
 
 _TIMEOUT_SECONDS = 30
 
@@ -28,19 +26,6 @@ def data_folder(root: str | os.PathLike[str] | None, name: str) -> Path:
         return Path(root).expanduser()
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("BOAT_MS_DATA") or caches / "boat_ms").expanduser() / name
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name ``path`` only if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")  # workers may race
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def fetch_missing(
@@ -59,7 +44,7 @@ def fetch_missing(
 
 
 def _fetch(url: str, path: Path, md5: str) -> None:
-    with atomic_write(path) as file, urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+    with replacing(path) as file, urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
         size = int(response.headers.get("Content-Length", 0)) or None
         with tqdm.wrapattr(response, "read", size, desc=path.name, disable=None) as stream:
             shutil.copyfileobj(stream, file)

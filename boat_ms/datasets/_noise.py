@@ -7,7 +7,8 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boat_ms.datasets._checks import as_array, whole_number
+from boat_ms._support import checks
+from boat_ms.datasets._checks import as_array
 from boat_ms.errors import BoatValueError
 
 __all__ = ["corrupt_labels"]
@@ -44,13 +45,13 @@ def corrupt_labels(
     if not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
         raise BoatValueError(f"fraction must be a number from 0 to 1, got {fraction!r}.")
     seen = int(noisy.max()) + 1
-    classes = seen if classes is None else whole_number(classes, "classes", least=seen)
+    classes = seen if classes is None else checks.count("classes", classes, seen)
     if classes - 1 > np.iinfo(noisy.dtype).max:
         raise BoatValueError(f"{noisy.dtype} cannot hold {classes} classes. Use int32 labels.")
     count = round(float(fraction) * len(noisy))
     if count and classes < 2:
         raise BoatValueError("With one class no label can be wrong. Give classes=2 or more.")
-    rng = np.random.default_rng(whole_number(seed, "seed", least=0))
+    rng = np.random.default_rng(checks.count("seed", seed))
     wrong = rng.permutation(len(noisy)) < count
     noisy[wrong] = (noisy[wrong].astype(np.int64) + rng.integers(1, classes, count)) % classes
     return noisy, wrong

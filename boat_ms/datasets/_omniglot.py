@@ -12,8 +12,9 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from PIL import Image
 
-from boat_ms.datasets._checks import whole_number
-from boat_ms.datasets._download import atomic_write, data_folder, fetch_missing
+from boat_ms._support import checks
+from boat_ms._support.archive import replacing
+from boat_ms.datasets._download import data_folder, fetch_missing
 from boat_ms.errors import BoatFileNotFoundError, BoatValueError
 
 __all__ = ["Omniglot", "load_omniglot"]
@@ -66,7 +67,7 @@ def load_omniglot(
         BoatFileNotFoundError: If files are missing; it says which to put where.
         BoatValueError: If a file is damaged.
     """
-    side = 28 if size is None else whole_number(size, "size")
+    side = 28 if size is None else checks.count("size", size, 1)
     folder = data_folder(root, "omniglot")
     if folder.suffix == ".npz" and not folder.is_dir():
         return _read_npz(folder, size)
@@ -84,7 +85,7 @@ def load_omniglot(
     background, evaluation = (_locate(folder, name) for name in _MD5)
     data = _read_originals(background, evaluation, side)
     if root is None:  # spares the next run 32,460 PNG files; the user's folder is left alone
-        with atomic_write(prepared) as file:
+        with replacing(prepared) as file:
             np.savez_compressed(file, **vars(data))
     return data
 

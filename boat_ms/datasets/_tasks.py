@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boat_ms.datasets._checks import as_array, whole_number
+from boat_ms._support import checks
+from boat_ms.datasets._checks import as_array
 from boat_ms.errors import BoatTypeError, BoatValueError
+from boat_ms.optimizers._data import EndlessError
 from boat_ms.tasks import Tasks
 
 __all__ = ["FewShotTasks", "SinusoidTasks"]
@@ -18,26 +20,22 @@ __all__ = ["FewShotTasks", "SinusoidTasks"]
 
 class _Sampler(ABC):
     def __init__(self, tasks: int, batches: int | None, seed: int) -> None:
-        self._tasks = whole_number(tasks, "tasks")
-        self._batches = None if batches is None else whole_number(batches, "batches")
-        self._seed = whole_number(seed, "seed", least=0)
+        self._tasks = checks.count("tasks", tasks, 1)
+        self._batches = None if batches is None else checks.count("batches", batches, 1)
+        self._seed = checks.count("seed", seed)
 
     def batch(self, index: int) -> tuple[Tasks, Tasks]:
         """The support sets and query sets that iteration yields at ``index``."""
         # A generator per batch gives any batch without drawing those before it.
-        return self._draw(np.random.default_rng([self._seed, whole_number(index, "index", 0)]))
+        return self._draw(np.random.default_rng([self._seed, checks.count("index", index)]))
 
     def __iter__(self) -> Iterator[tuple[Tasks, Tasks]]:
         return map(self.batch, itertools.islice(itertools.count(), self._batches))
 
     def __len__(self) -> int:
         if self._batches is None:
-            raise BoatTypeError("This sampler never ends. Give it `batches=` for a length.")
+            raise EndlessError("This sampler never ends. Give it `batches=` for a length.")
         return self._batches
-
-    @property
-    def _endless(self) -> bool:
-        return self._batches is None
 
     def __bool__(self) -> bool:
         return True
@@ -89,10 +87,10 @@ class FewShotTasks(_Sampler):
         seed: int = 0,
     ) -> None:
         super().__init__(tasks, batches, seed)
-        self._ways = whole_number(ways, "ways")
-        self._shots = whole_number(shots, "shots")
-        self._examples = self._shots + whole_number(
-            shots if queries is None else queries, "queries"
+        self._ways = checks.count("ways", ways, 1)
+        self._shots = checks.count("shots", shots, 1)
+        self._examples = self._shots + checks.count(
+            "queries", shots if queries is None else queries, 1
         )
         self._turns = 4 if rotations else 1
         self._images, classes = _flat_examples(images, labels)
@@ -156,8 +154,8 @@ class SinusoidTasks(_Sampler):
         seed: int = 0,
     ) -> None:
         super().__init__(tasks, batches, seed)
-        self._shots = whole_number(shots, "shots")
-        self._queries = whole_number(shots if queries is None else queries, "queries")
+        self._shots = checks.count("shots", shots, 1)
+        self._queries = checks.count("queries", shots if queries is None else queries, 1)
 
     def _draw(self, rng: np.random.Generator) -> tuple[Tasks, Tasks]:
         amplitude = rng.uniform(0.1, 5, (self._tasks, 1, 1))

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
+from boat_ms._support import checks
 from boat_ms.diagnostics import _advice, _plot
 from boat_ms.diagnostics._history import BILEVEL, PER_PARAMETER, History, measure
 from boat_ms.diagnostics._stats import GradientFlowStats, Thresholds
@@ -46,17 +46,12 @@ class GradientFlowAnalyzer:
     def __init__(
         self, *, max_history: int = 1000, window: int = 20, thresholds: Thresholds | None = None
     ) -> None:
-        for name, value in (("max_history", max_history), ("window", window)):
-            if not isinstance(value, numbers.Integral) or value < 2:
-                raise BoatValueError(
-                    f"GradientFlowAnalyzer: {name} must be a whole number of at least 2, "
-                    f"not {value!r}."
-                )
+        self.max_history = checks.count("GradientFlowAnalyzer: max_history", max_history, 2)
+        self.window = checks.count("GradientFlowAnalyzer: window", window, 2)
         if not isinstance(thresholds, Thresholds | None):
             raise BoatTypeError(
                 f"GradientFlowAnalyzer: thresholds must be a Thresholds, not {thresholds!r}."
             )
-        self.max_history, self.window = int(max_history), int(window)
         self.thresholds = thresholds or Thresholds()
         self.reset()
 

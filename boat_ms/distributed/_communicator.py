@@ -42,7 +42,7 @@ class Communicator:
     """One process."""
 
     several = sharded = False
-    first = True
+    first, size = True, 1
 
     def together(self, place: str) -> contextlib.AbstractContextManager[None]:
         """A block that ends in the same way on all workers."""
@@ -91,6 +91,7 @@ class _Workers(Communicator):
     def __init__(self, options: distributed.DataParallel) -> None:
         self._channel = Channel(distributed.rank(), distributed.size())
         self.first, self.sharded = self._channel.rank == 0, options.sharded
+        self.size = distributed.size()
         self._check, self._begun = options.check, 0
         #: The losses checked in this step, or None if none is due.
         self._checked: set[int] | None = None

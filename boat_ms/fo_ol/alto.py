@@ -9,5 +9,3 @@ __all__ = ["ALTO"]
 @register_class
 class ALTO(FirstOrder):
     """One lower step, then the direct gradient: :class:`boat_ms.methods.ALTO`."""
-
-    _name = "ALTO"

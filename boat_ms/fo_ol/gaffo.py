@@ -9,5 +9,3 @@ __all__ = ["GAFFO"]
 @register_class
 class GAFFO(FirstOrder):
     """BOAT's rule for learning an initialisation: :class:`boat_ms.methods.BoatGAFFO`."""
-
-    _name = "GAFFO"

@@ -9,5 +9,3 @@ __all__ = ["MESO"]
 @register_class
 class MESO(FirstOrder):
     """The Moreau-envelope method: :class:`boat_ms.methods.MESO`."""
-
-    _name = "MESO"

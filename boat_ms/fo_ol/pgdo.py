@@ -9,5 +9,3 @@ __all__ = ["PGDO"]
 @register_class
 class PGDO(FirstOrder):
     """Penalty-based gradient descent: :class:`boat_ms.methods.PGDO`."""
-
-    _name = "PGDO"

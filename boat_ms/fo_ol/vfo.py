@@ -9,5 +9,3 @@ __all__ = ["VFO"]
 @register_class
 class VFO(FirstOrder):
     """The value-function method with a dynamic barrier: :class:`boat_ms.methods.VFO`."""
-
-    _name = "VFO"

@@ -9,5 +9,3 @@ __all__ = ["VSO"]
 @register_class
 class VSO(FirstOrder):
     """The value-function interior-point method: :class:`boat_ms.methods.VSO`."""
-
-    _name = "VSO"

@@ -22,6 +22,7 @@ class Dynamics(Builtin, DynamicalSystem):
     ) -> None:
         super().__init__(ll_objective, ul_objective, lower_loop, ul_model, ll_model, solver_config)
         self._configure(solver_config)
+        self._by_hand = by_hand.ByHand(self)
 
     def optimize(
         self,
@@ -50,7 +51,7 @@ class Dynamics(Builtin, DynamicalSystem):
         by_hand.require_own_model(self, auxiliary_model)
         chain = (*kwargs.get("chain", ()), self)
         if next_operation is None:
-            by_hand.advance(chain, ll_feed_dict, ul_feed_dict, current_iter)
+            self._by_hand.advance(chain, ll_feed_dict, ul_feed_dict, current_iter)
             return -1
         return kwargs | {
             "ll_feed_dict": ll_feed_dict,

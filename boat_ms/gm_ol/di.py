@@ -9,5 +9,3 @@ __all__ = ["DI"]
 @register_class
 class DI(Dynamics):
     """A learned start for the lower steps: :class:`boat_ms.methods.DI`."""
-
-    _name = "DI"

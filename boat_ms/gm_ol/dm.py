@@ -10,5 +10,4 @@ __all__ = ["DM"]
 class DM(Dynamics):
     """The single-loop method of multipliers: :class:`boat_ms.methods.DM`."""
 
-    _name = "DM"
     strategy: str

@@ -9,5 +9,3 @@ __all__ = ["GDA"]
 @register_class
 class GDA(Dynamics):
     """Lower steps that mix in the upper loss: :class:`boat_ms.methods.GDA`."""
-
-    _name = "GDA"

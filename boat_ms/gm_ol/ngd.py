@@ -9,5 +9,3 @@ __all__ = ["NGD"]
 @register_class
 class NGD(Dynamics):
     """Plain steps of the lower optimizer, which starts each solve from its first state."""
-
-    _name = "NGD"

@@ -29,12 +29,12 @@ def parts(method: Method) -> list[Method]:
 def verify(method: Method, setup: Setup) -> None:
     """Raise unless the options, which may have been assigned since, and the problem suit it."""
     for part in parts(method):
-        part._check_options()
+        part._check_options()  # noqa: SLF001
     method.check(setup)
 
 
 def real_steps(method: Method, steps: int) -> int:
-    return method._real_steps(steps)
+    return method._real_steps(steps)  # noqa: SLF001
 
 
 def is_traceable(method: Method) -> bool:

@@ -24,6 +24,7 @@ class Approximation(Builtin, HyperGradient):
         variables = list(ll_var), list(ul_var)
         super().__init__(ll_objective, ul_objective, ul_model, ll_model, *variables, solver_config)
         self._configure(solver_config)
+        self._by_hand = by_hand.ByHand(self)
 
     def compute_gradients(
         self,
@@ -56,7 +57,7 @@ class Approximation(Builtin, HyperGradient):
         by_hand.require_own_model(self, auxiliary_model)
         chain = (*kwargs.get("chain", ()), self)
         if next_operation is None:
-            loss = by_hand.differentiate(self, chain, ll_feed_dict, ul_feed_dict)
+            loss = self._by_hand.differentiate(chain, ll_feed_dict, ul_feed_dict)
             return {"upper_loss": loss, "hyper_gradient_finished": True}
         return kwargs | {
             "ll_feed_dict": ll_feed_dict,

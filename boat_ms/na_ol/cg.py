@@ -9,5 +9,3 @@ __all__ = ["CG"]
 @register_class
 class CG(Approximation):
     """Implicit differentiation by conjugate gradients: :class:`boat_ms.methods.CG`."""
-
-    _name = "CG"

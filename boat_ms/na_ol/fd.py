@@ -9,5 +9,3 @@ __all__ = ["FD"]
 @register_class
 class FD(Approximation):
     """One unrolled step by finite differences: :class:`boat_ms.methods.FD`."""
-
-    _name = "FD"

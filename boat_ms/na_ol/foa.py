@@ -9,5 +9,3 @@ __all__ = ["FOA"]
 @register_class
 class FOA(Approximation):
     """Drops second derivatives from IAD: :class:`boat_ms.methods.FirstOrder`."""
-
-    _name = "FOA"

@@ -9,5 +9,3 @@ __all__ = ["IAD"]
 @register_class
 class IAD(Approximation):
     """The upper parameters start the lower steps: :class:`boat_ms.methods.IAD`."""
-
-    _name = "IAD"

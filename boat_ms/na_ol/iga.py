@@ -9,5 +9,3 @@ __all__ = ["IGA"]
 @register_class
 class IGA(Approximation):
     """Outer products for second derivatives: :class:`boat_ms.methods.IGA`."""
-
-    _name = "IGA"

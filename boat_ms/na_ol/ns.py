@@ -9,5 +9,3 @@ __all__ = ["NS"]
 @register_class
 class NS(Approximation):
     """The Neumann series, with the lower rate as its step: :class:`boat_ms.methods.Neumann`."""
-
-    _name = "NS"

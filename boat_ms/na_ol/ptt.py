@@ -9,5 +9,3 @@ __all__ = ["PTT"]
 @register_class
 class PTT(Approximation):
     """Differentiates the worst lower iterate: :class:`boat_ms.methods.PTT`."""
-
-    _name = "PTT"

@@ -9,5 +9,3 @@ __all__ = ["RAD"]
 @register_class
 class RAD(Approximation):
     """Reverse mode through the lower steps: :class:`boat_ms.methods.Unroll`."""
-
-    _name = "RAD"

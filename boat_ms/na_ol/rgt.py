@@ -9,5 +9,3 @@ __all__ = ["RGT"]
 @register_class
 class RGT(Approximation):
     """Leaves the first ``truncate_iter`` lower steps undifferentiated."""
-
-    _name = "RGT"

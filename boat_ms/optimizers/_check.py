@@ -138,7 +138,7 @@ def check_hypergradient(
 
 
 def _aims_at_convergence(outer: OuterOptimizer) -> bool:
-    return all(map(_converges, outer._core.stages))
+    return all(map(_converges, outer._core.stages))  # noqa: SLF001
 
 
 def _converges(stage: Stage) -> bool:

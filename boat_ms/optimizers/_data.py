@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -52,15 +53,26 @@ def check_data(name: str, data: Any) -> None:
         )
 
 
+class EndlessError(BoatTypeError):
+    """Raised by ``len`` of a sampler whose pass never ends."""
+
+
 def is_endless(data: Any) -> bool:
-    """Whether this is one of the package's samplers, with no end to its pass."""
-    return getattr(data, "_endless", None) is True
+    if isinstance(data, ds.Dataset):  # it may read itself through to find its length
+        return False
+    try:
+        len(data)
+    except Exception as error:
+        return isinstance(error, EndlessError)
+    return False
 
 
-def rewind(data: Any) -> None:
-    """Make the package's own shuffling data start again from its first pass."""
-    if hasattr(type(data), "_rewind_passes"):
-        data._rewind_passes()
+class Reshuffled(abc.ABC):
+    """Data of this package whose order depends on how many passes it has given."""
+
+    @abc.abstractmethod
+    def rewind(self) -> None:
+        """Make the next pass the first again."""
 
 
 class Stream:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import signal
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from boat_ms._engine.frontend.batch import take_apart
 from boat_ms._support import checks
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep, Event, Phase, ProgressBar
+from boat_ms.callbacks._subscription import FitPlan
 from boat_ms.distributed import _samples as samples
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.optimizers import _interrupts as interrupts
@@ -65,13 +68,14 @@ class Fit:
         self._by_pass = epochs is not None and per_epoch is None
         if epochs is None and per_epoch is None:
             epochs = 1
-        total = self._total(steps, epochs)
+        length = self._train.length() if self._by_pass and not self._fresh else per_epoch
+        total = self._total(steps, epochs, length)
         has_bar = any(isinstance(callback, ProgressBar) for callback in outer.callbacks)
         with (
             self._lifecycle.hooks.extended([ProgressBar()] if bar and not has_bar else []),
             interrupts.noted() as self._interrupted,
             contextlib.suppress(CancelFit),
-            self._announced(total),
+            self._announced(total, self._plan(total, epochs, length)),
         ):
             for _ in itertools.count() if epochs is None else range(epochs):
                 if self._left == 0 or self._agree(over=False)[0]:
@@ -81,18 +85,29 @@ class Fit:
             raise KeyboardInterrupt
         return self._history
 
-    def _total(self, steps: int | None, epochs: int | None) -> int | None:
-        length = self._train.length() if self._by_pass and not self._fresh else self._per_epoch
+    def _total(self, steps: int | None, epochs: int | None, length: int | None) -> int | None:
         done = self._progress.epoch_steps or 0
         limits = [steps, None if epochs is None or length is None else epochs * length - done]
         return min((max(limit, 0) for limit in limits if limit is not None), default=None)
 
+    def _plan(self, total: int | None, epochs: int | None, length: int | None) -> FitPlan:
+        done = self._progress.epoch_steps or 0
+        if total is not None and not self._by_pass:
+            length = length or done + total
+        if total is not None and length:
+            epochs = math.ceil((done + total) / length)
+        last = None if epochs is None else self._outer.epochs_done + epochs
+        return FitPlan(last, length, self._data["train_data"], self._data.get("validation"))
+
     @contextlib.contextmanager
-    def _announced(self, total: int | None) -> Iterator[None]:
+    def _announced(self, total: int | None, plan: FitPlan) -> Iterator[None]:
         lifecycles = self._core.lifecycles
         self._outer.total_steps, self._progress.fitting = total, True
         for inner in self._outer.inners:
             inner.total_steps = total and total * inner.steps
+        for lifecycle in lifecycles:  # an epoch has no set number of inner steps
+            own = lifecycle is self._lifecycle
+            lifecycle.hooks.host.plan = plan if own else replace(plan, epoch_steps=None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             with self._communicator.together("a fit's start"):
@@ -111,7 +126,7 @@ class Fit:
     def _close(self) -> None:
         self._progress.fitting = False
         for lifecycle in self._core.lifecycles:
-            lifecycle.view.total_steps = None
+            lifecycle.view.total_steps, lifecycle.hooks.host.plan = None, FitPlan()
 
     def _agree(self, *, over: bool) -> tuple[bool, bool]:
         """Whether any worker was interrupted, and whether the first one's epoch is over."""

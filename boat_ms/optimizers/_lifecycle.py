@@ -10,6 +10,7 @@ from mindspore import Tensor
 
 from boat_ms.callbacks import CancelStep, Event, Phase
 from boat_ms.callbacks._dispatch import Hooks
+from boat_ms.callbacks._subscription import Host
 from boat_ms.distributed._communicator import Communicator
 from boat_ms.errors import BoatRuntimeError, BoatTypeError
 from boat_ms.optimizers import _nonfinite as nonfinite
@@ -26,7 +27,8 @@ class Lifecycle:
                 f"The {view.level} loss must be a function of (batch, hyper, model), not {loss!r}."
             )
         self.view, self.communicator = view, communicator
-        self.hooks = Hooks(callbacks, view, first=communicator.first)
+        host = Host(view.level, loss, communicator.size, communicator.first, communicator.pooled)
+        self.hooks = Hooks(callbacks, view, host)
         #: The loss, which a callback may replace, and the one that the user gave.
         self.cost_fn: Callable[..., Any] = loss
         self.first_cost_fn = loss

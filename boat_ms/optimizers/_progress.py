@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from boat_ms.callbacks._values import to_floats
-from boat_ms.optimizers._data import Position, Stream, random_state, rewind, set_random_state
+from boat_ms.optimizers._data import Position, Reshuffled, Stream, random_state, set_random_state
 
 
 class Means:
@@ -70,7 +70,8 @@ class Progress:
         streams = {name: known.get(name) or Stream(name, data[name]) for name in data}
         if not self.streams:  # a new or a loaded run
             for stream in streams.values():
-                rewind(stream.data)
+                if isinstance(stream.data, Reshuffled):
+                    stream.data.rewind()
             now = random_state()
             try:
                 for name in filter(self.positions.__contains__, streams):

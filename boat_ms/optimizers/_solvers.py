@@ -146,7 +146,7 @@ def _within(end: Any, y: Any, *, form: Any) -> Any:
 
 def minimise(link: Link, f: Objective, batch: Any, x: Array, y: Array) -> np.ndarray:
     """The flat solution that the level's solver finds from ``y``."""
-    found: np.ndarray = link.spec.solver._minimise(link, f, batch, x, y)
+    found: np.ndarray = link.spec.solver._minimise(link, f, batch, x, y)  # noqa: SLF001
     return found
 
 

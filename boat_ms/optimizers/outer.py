@@ -383,7 +383,7 @@ def _levels(inners: Sequence[Any]) -> list[InnerLevel]:
         )
     if len(set(map(id, inners))) < len(inners):
         raise BoatValueError("`inner` lists one optimizer twice. Build one for each level.")
-    levels = [inner._core for inner in inners]
+    levels = [inner._core for inner in inners]  # noqa: SLF001
     teams = [level.lifecycle.communicator for level in levels]
     if len({(team.several, team.sharded) for team in teams}) > 1:
         raise BoatValueError("The inner levels differ in `parallel`. Give them all the same.")

@@ -12,10 +12,10 @@ from boat_ms._engine.frontend.batch import is_data
 from boat_ms._support import checks
 from boat_ms.datasets._checks import as_array
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.optimizers._data import check_data, one_pass
+from boat_ms.optimizers._data import Reshuffled, check_data, one_pass
 
 
-class Batches:
+class Batches(Reshuffled):
     """Minibatches of arrays for ``fit``, shuffled anew on each pass.
 
     All batches have one size, so one compiled graph serves them: the last is filled up with the
@@ -50,7 +50,8 @@ class Batches:
     def __len__(self) -> int:
         return self._count
 
-    def _rewind_passes(self) -> None:
+    def rewind(self) -> None:
+        """Make the next pass the first again, as the first ``fit`` of a run does."""
         self._passes = 0
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:

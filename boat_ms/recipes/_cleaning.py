@@ -14,6 +14,7 @@ from boat_ms._engine.frontend.batch import to_tensor
 from boat_ms._support import checks
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method, Unroll
+from boat_ms.optimizers._data import Reshuffled
 from boat_ms.optimizers._modes import switched, without_dropout
 from boat_ms.optimizers._results import History
 from boat_ms.optimizers.inner import InnerOptimizer
@@ -22,15 +23,15 @@ from boat_ms.recipes._batches import Batches, columns
 from boat_ms.recipes._supervised import Criterion, criterion, holder, outputs_of, trainable
 
 
-class _Judging:
+class _Judging(Reshuffled):
     """Endless batches for the outer loss: trusted samples, and training inputs without labels."""
 
     def __init__(self, *sources: Batches) -> None:
         self._sources = sources
 
-    def _rewind_passes(self) -> None:
+    def rewind(self) -> None:
         for source in self._sources:
-            source._rewind_passes()
+            source.rewind()
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
         endless = [itertools.chain.from_iterable(itertools.repeat(s)) for s in self._sources]

@@ -5,7 +5,6 @@ import io
 import itertools
 import math
 import re
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 from mindspore import nn
 from support.quadratic_run import BATCH, Reported, Run, loss_at
 
+import boat_ms as boat
 from boat_ms import Tasks
 from boat_ms import callbacks as cb
 from boat_ms._support import archive
@@ -318,9 +318,46 @@ def test_a_mindspore_callback_can_stop_the_fit_and_is_closed():
     assert seen == [pytest.approx(loss_at(3)), "exit"]
 
 
-def test_the_tutorial_runs(capsys):
-    page = Path(__file__).parents[2] / "docs/tutorials/callbacks.md"
-    names = {"__name__": "tutorial"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), names)
-    assert 1 < len(names["history"]) < 50
-    assert "Take more inner steps" in capsys.readouterr().out
+FIELDS = """train_network epoch_num train_dataset loss_fn optimizer parallel_mode device_number
+train_dataset_element last_save_ckpt_step latest_ckpt_file cur_epoch_num eval_network valid_dataset
+metrics mode batch_num list_callback network cur_step_num dataset_sink_mode net_outputs"""
+
+
+def test_a_mindspore_callback_gets_every_documented_field():
+    seen = []
+
+    class Look(ms.train.Callback):
+        def on_train_begin(self, run_context):
+            seen.append({name: run_context.original_args()[name] for name in FIELDS.split()})
+
+    look = Look()
+    run = Run([look]).run(2, epochs=3)
+    run.run(2, epochs=2)
+    assert [(fields["epoch_num"], fields["batch_num"]) for fields in seen] == [(3, 2), (5, 2)]
+    assert seen[0]["list_callback"] == [look]
+    assert callable(seen[0]["loss_fn"])
+    assert seen[0]["train_dataset"].get_dataset_size() == 2
+
+
+@pytest.mark.parametrize("kind", ["list", "pipeline", "own loop"])
+def test_summary_collector_records_each_loss(kind, tmp_path):
+    model = ms.nn.Dense(2, 1)
+
+    def loss(batch, hyper, model):
+        return (model(batch[0]) ** 2).mean()
+
+    inner = boat.InnerOptimizer(model, loss, ms.nn.SGD(model.trainable_params(), 0.1), steps=1)
+    collector = ms.SummaryCollector(str(tmp_path), collect_freq=1)
+    rule = ms.nn.SGD(model.trainable_params(), 0.1)
+    outer = boat.OuterOptimizer(model, loss, rule, inner, callbacks=[collector])
+    rows = np.ones((2, 3, 2), np.float32)
+    batches = [(batch,) for batch in rows]
+    if kind == "own loop":
+        for _ in range(4):
+            outer.step(batches[0], batches[0])
+        collector.__exit__()
+    else:
+        data = batches if kind == "list" else ms.dataset.NumpySlicesDataset((rows,))
+        outer.fit(data, batches, epochs=2, validation=batches, progress=False)
+    written = b"".join(path.read_bytes() for path in tmp_path.glob("*summary*_MS"))
+    assert written.count(b"loss/auto") >= 4

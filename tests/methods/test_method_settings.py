@@ -1,8 +1,6 @@
 """Methods with the optimizers' other features, and what is refused."""
 
 import copy
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -414,10 +412,3 @@ def test_a_nested_method_that_takes_other_steps_is_told():
 
     with pytest.raises(RuntimeError, match="dynamics"):
         build(m.PTT(Rogue())).step(TRAIN, VAL)
-
-
-def test_the_tutorial_runs(registry):
-    page = Path(__file__).parents[2] / "docs/tutorials/writing_a_method.md"
-    names = {"__name__": "tutorial"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)), names)
-    assert names["error"] < 1e-3

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from boat_ms._support import tree
 from boat_ms._support.archive import as_path, replacing
 from boat_ms.callbacks._logging.base import Histogram, Logger, LogPoint
 from boat_ms.callbacks._logging.lines import LineFile
@@ -169,11 +170,7 @@ def _refuse_foreign(file: LineFile, start: bytes) -> None:
 
 
 def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _strict(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return tree.map(lambda number: number if math.isfinite(number) else str(number), value, float)
 
 
 def _cell(value: Any) -> str:

@@ -6,7 +6,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class _Scope:
             elif node.op is SCAN:
                 self._results[node] = self._loop(node.params[0], node.args)
             elif node not in self._values and node.op is not structure.RESHAPE:
-                value = _RULES.get(node.op, _Scope._on_host)(self, node)
+                value = self._RULES.get(node.op, _Scope._on_host)(self, node)
                 self._values[node] = load(value) if isinstance(value, View) else value
                 if self._values[node].args and not self._stays_lazy(node):
                     self.view(node)
@@ -353,26 +353,27 @@ class _Scope:
             value = load(self._add(nest("store", [value], node.size, _dense(node, target.runs))))
         return nest("store", [value], node.size, target)
 
+    _RULES: ClassVar[Mapping[Op, Callable[..., View | Expression]]] = {
+        **dict.fromkeys(elementwise.KERNELS, _elementwise),
+        CONSTANT: _constant,
+        ITEM: _item,
+        CONTRACT: _contract,
+        ASSEMBLE: _assemble,
+        STRIDED: _strided,
+        structure.TRANSPOSE: _transpose,
+        structure.BROADCAST: _broadcast,
+        structure.NARROW: _narrow,
+        structure.CONCAT: _concat,
+        structure.SUM: _reduce,
+        reduction.MAX: _reduce,
+        indexing.TAKE: _take,
+        indexing.SCATTER: _scatter,
+    }
+
 
 def _stride(runs: Runs) -> int:
     return runs[0][1] if runs else 0
 
 
-_RULES: Mapping[Op, Callable[[_Scope, Node], View | Expression]] = {
-    **dict.fromkeys(elementwise.KERNELS, _Scope._elementwise),
-    CONSTANT: _Scope._constant,
-    ITEM: _Scope._item,
-    CONTRACT: _Scope._contract,
-    ASSEMBLE: _Scope._assemble,
-    STRIDED: _Scope._strided,
-    structure.TRANSPOSE: _Scope._transpose,
-    structure.BROADCAST: _Scope._broadcast,
-    structure.NARROW: _Scope._narrow,
-    structure.CONCAT: _Scope._concat,
-    structure.SUM: _Scope._reduce,
-    reduction.MAX: _Scope._reduce,
-    indexing.TAKE: _Scope._take,
-    indexing.SCATTER: _Scope._scatter,
-}
 #: The operations that can compute their operands on the way.
 _FUSING = {*elementwise.KERNELS, structure.SUM, reduction.MAX}
