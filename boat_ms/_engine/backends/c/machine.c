@@ -128,5 +128,8 @@ int boat_run(const int64 *code, int64 *slots, const Kernel *kernels, int64 patie
   fesetenv(FE_DFL_ENV);
   int status = interpret(code, slots, kernels, patience);
   fesetenv(&before);
+#ifdef __AVX__
+  __builtin_ia32_vzeroupper(); /* kernels leave it out, and the caller's SSE code would be slow */
+#endif
   return status;
 }

@@ -50,7 +50,9 @@ def tiled(
     row = next((a for a in choice if sizes[a] >= 8), max(choice, key=sizes.__getitem__))
     blocks = [1] * len(sizes)
     blocks[column] = min(sizes[column], 64 if crossing else _TILE // 8 if downward else _TILE)
-    blocks[row] = _even(sizes[row], min(_TILE // blocks[column], 256))
+    most = min(_TILE // blocks[column], 256)
+    whole = sizes[row] <= 3 * most and (downward or size <= 2 * _TASK)
+    blocks[row] = sizes[row] if whole else _even(sizes[row], most)
     counts = [-(-n // block) for n, block in zip(sizes, blocks, strict=True)]
     kept, rest = (math.prod(counts[a] for a in axes if reduced[a] == flag) for flag in (0, 1))
     tasks = min(max(size * cost // _TASK, 1), MOST_TASKS)
