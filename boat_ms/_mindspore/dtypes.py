@@ -3,6 +3,7 @@
 from typing import Any
 
 import mindspore as ms
+import ml_dtypes
 import numpy as np
 
 from boat_ms.errors import UnsupportedOperationError
@@ -10,7 +11,15 @@ from boat_ms.errors import UnsupportedOperationError
 _NAMES = [f"float{n}" for n in (16, 32, 64)]
 _NAMES += [f"{sign}int{n}" for sign in ("", "u") for n in (8, 16, 32, 64)]
 _TO_MINDSPORE = {np.dtype(name): getattr(ms, name) for name in _NAMES} | {np.dtype(bool): ms.bool_}
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_TO_MINDSPORE[_BFLOAT16] = ms.bfloat16
 _TO_NUMPY = {value: key for key, value in _TO_MINDSPORE.items()}
+
+
+def array(tensor: ms.Tensor) -> np.ndarray:
+    """``asnumpy``, with ml_dtypes' bfloat16 in place of MindSpore's own, which can do little."""
+    values: np.ndarray = tensor.asnumpy()
+    return values.view(_BFLOAT16) if values.dtype.kind == "V" else values
 
 
 def to_mindspore(dtype: np.dtype) -> Any:

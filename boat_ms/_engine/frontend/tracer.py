@@ -75,7 +75,7 @@ class Tracer:
 
     def _discover(self, tensor: Tensor) -> Node:
         if id(tensor) in self._fresh:
-            return p.constant(tensor.asnumpy())
+            return p.constant(dtypes.array(tensor))
         kind = tensor.shape, dtypes.to_numpy(tensor.dtype)
         for i, (_, drawn) in enumerate(self.box.noise.draws):
             if drawn is tensor:

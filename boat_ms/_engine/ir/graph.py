@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from boat_ms._engine.ir.operators import OPERATORS, Operators
@@ -21,6 +22,12 @@ Shape = tuple[int, ...]
 FLOAT = np.dtype("float32")
 INDEX = np.dtype("int32")
 BOOL = np.dtype("bool")
+BFLOAT = np.dtype(ml_dtypes.bfloat16)
+HALVES = (np.dtype("float16"), BFLOAT)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT  # whose kind is "V"
 
 
 #: A shape and an element type.
@@ -78,7 +85,7 @@ class Node(Operators):
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
 
     @property
     def kind(self) -> Kind:

@@ -29,6 +29,7 @@ from boat_ms._engine.ir.graph import (
     placeholder,
     rewrite,
 )
+from boat_ms._engine.ir.primitives.elementwise import widens
 from boat_ms._engine.ir.primitives.indexing import TAKE
 from boat_ms._engine.ir.primitives.structure import BROADCAST, RESHAPE, TRANSPOSE
 
@@ -128,7 +129,11 @@ def _closed(
     kept = [x for x in dict.fromkeys([*stacked, *start, *costly]) if x in inside and x not in rows]
 
     def is_input(node: Node) -> bool:
-        return node in rows or node in start or not (node in inside or node.op in _VIEWS)
+        return (
+            node in rows
+            or node in start
+            or not (node in inside or node.op in _VIEWS or widens(node))
+        )
 
     reached = [node for node in ordered([*new, *kept], stop=is_input) if is_input(node)]
     constants, read = [x for x in reached if x not in inside], [x for x in reached if x in rows]

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from support.graphs import assert_close, derivatives, seeds
 from support.random_graphs import LARGE, SMALL, Expression
+from support.windows import window_case
 
 from boat_ms._engine.backends import Executable, as_numpy
 from boat_ms._engine.backends.interpreter.backend import Interpreter
 from boat_ms._engine.backends.interpreter.elementwise import IN_PLACE
 from boat_ms._engine.backends.native.backend import Native
+from boat_ms._engine.ir import passes, scan
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir import scan
 from boat_ms._engine.ir.graph import INDEX, Program, placeholder
 from boat_ms._engine.ir.primitives import elementwise
 from boat_ms.errors import BoatValueError
@@ -47,6 +48,24 @@ def test_float64_has_its_digits(seed):
     assert (single.dtype, double.dtype) == (np.float32, np.float64)
     # The graph's constants are rounded to float32.
     np.testing.assert_allclose(double, e(values), rtol=1e-6, atol=1e-6, err_msg=str(e.story))
+
+
+@pytest.mark.parametrize("seed", seeds(40, 400))
+def test_windows_equal_their_decompositions(seed):
+    inputs, outputs, values = window_case(seed, large=seed % 8 == 0)
+    theirs = run(inputs, passes.decomposed(outputs), values, Interpreter(float64=True))
+    for a, b in zip(run(inputs, outputs, values), theirs, strict=True):
+        assert_close(a, b)
+
+
+def test_results_outlive_the_runs_that_reuse_memory():
+    x = placeholder("x", (300, 300))
+    program = Program((x,), (p.matmul(x + 1, x), p.transpose(p.exp(x), (1, 0))))
+    executable = Executable(program, Interpreter())
+    results = [executable.run([np.full(x.shape, i, "f")]) for i in range(5)]
+    for i, (product, power) in enumerate(results):
+        assert_close(product, 300 * i * (i + 1))
+        assert_close(power, np.exp(i))
 
 
 def test_float64_keeps_what_float32_loses():

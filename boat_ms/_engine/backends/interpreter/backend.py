@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from boat_ms._engine.backends.base import Backend, Runnable, Value, as_numpy
-from boat_ms._engine.backends.interpreter import kernels
+from boat_ms._engine.backends.interpreter import kernels, memory
 from boat_ms._engine.backends.interpreter.elementwise import IN_PLACE
 from boat_ms._engine.ir.graph import INPUT, Node, Program, ordered
+from boat_ms._engine.ir.primitives.elementwise import widens
 from boat_ms._engine.ir.primitives.structure import BROADCAST, NARROW
 from boat_ms._engine.ir.scan import SCAN, Loop
 
@@ -27,13 +28,15 @@ class Interpreter(Backend):
     compiled = False
 
     def supports(self, node: Node) -> bool:
-        return node.op in kernels.KERNELS
+        return node.op in kernels.KERNELS and node.args[0].is_float
 
     def compile(self, program: Program) -> Runnable:
         plan, dtypes = _Plan(program, self), [self.dtype(node) for node in program.inputs]
+        token = object()
 
         def run(args: Sequence[Value], limit: int | None) -> Sequence[Value]:
             arrays = [np.asarray(as_numpy(x), t) for x, t in zip(args, dtypes, strict=True)]
+            memory.start(token)
             with np.errstate(all="ignore"):
                 results = plan(arrays, limit)
             return [
@@ -111,7 +114,9 @@ class _Plan:
 
 
 def _operands(node: Node) -> Sequence[Node]:
-    """The node's arguments, less the broadcasts that NumPy would do by itself."""
+    """The node's arguments, less the broadcasts and the widening that its kernel does itself."""
+    if node.op.work is not None:  # so a weight in half precision has no lasting copy
+        return [x.args[0] if widens(x) else x for x in node.args]
     if node.op.name not in IN_PLACE or all(x.op is BROADCAST for x in node.args):
         return node.args
     return [x.args[0] if x.op is BROADCAST else x for x in node.args]
@@ -130,7 +135,7 @@ def _loop(loop: Loop, backend: Interpreter) -> Callable[..., Any]:
 
     def run(limit: int | None, *args: Any) -> list[Any]:
         constants, carry, arrays = loop.split(args)
-        stacked = [np.zeros(*kind) for kind in kinds]
+        stacked = [(np.zeros if limit else memory.empty)(*kind) for kind in kinds]
         for k in range(min(loop.length, limit or loop.length))[:: -1 if loop.reverse else 1]:
             results = body([*constants, *carry, *(array[k] for array in arrays)], limit)
             carry = results[: loop.carries]

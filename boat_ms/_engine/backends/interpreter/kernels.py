@@ -10,17 +10,70 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine.backends.interpreter import products
+from boat_ms._engine.backends.base import as_numpy
+from boat_ms._engine.backends.interpreter import memory, products, windows
 from boat_ms._engine.backends.interpreter.elementwise import IN_PLACE
 from boat_ms._engine.ir.foreign import FOREIGN
-from boat_ms._engine.ir.graph import CONSTANT, ITEM, Node, Op
-from boat_ms._engine.ir.primitives import contraction, elementwise, indexing, reduction, structure
+from boat_ms._engine.ir.graph import CONSTANT, HALVES, ITEM, Node, Op
+from boat_ms._engine.ir.primitives import (
+    contraction,
+    convolution,
+    elementwise,
+    indexing,
+    pooling,
+    reduction,
+    structure,
+)
 
 Function = Callable[..., Any]
 
 
+def _elementwise(node: Node, dtype: np.dtype) -> Function:
+    function, count = IN_PLACE[node.op.name], len(node.args)
+    if dtype in HALVES:
+
+        def rounded(*args: Any) -> Any:
+            wide = {id(x): memory.converted(x, products.wide(x.dtype)) for x in args[:count]}
+            return memory.converted(function(*(wide[id(x)] for x in args[:count])), dtype)
+
+        return rounded
+    if node.size < memory.LARGE or node.op is elementwise.WHERE:
+        return function
+
+    def run(*args: Any) -> Any:
+        if len(args) > count:
+            return function(*args)
+        like = next(x for x in args if x.shape == node.shape)
+        return function(*args, memory.empty_like(like, dtype))
+
+    return run
+
+
 def _constant(node: Node, dtype: np.dtype) -> Function:
     return lambda: np.asarray(node.params[0].value, dtype)
+
+
+def _cast(x: Any, dtype: np.dtype) -> Any:
+    return x.copy() if x.dtype == dtype else memory.converted(x, dtype)
+
+
+def _concat(node: Node, dtype: np.dtype) -> Function:
+    (axis,) = node.params
+    if node.ndim > 2:  # NumPy keeps the parts' layout
+        return lambda *parts: np.concatenate(parts, axis)
+    return lambda *parts: np.concatenate(parts, axis, memory.empty(node.shape, dtype))
+
+
+def _windowed(node: Node, dtype: np.dtype) -> Function:
+    function, inner = getattr(windows, node.op.name), products.wide(dtype)
+    if not node.is_float:
+        return lambda x: function(*node.params, x.astype(products.wide(x.dtype), copy=False))
+
+    def run(*args: np.ndarray) -> np.ndarray:
+        result = function(*node.params, *(memory.converted(x, inner) for x in args))
+        return memory.converted(result, dtype)
+
+    return run
 
 
 def _narrow(node: Node, dtype: np.dtype) -> Function:
@@ -57,6 +110,7 @@ def _scatter(node: Node, dtype: np.dtype) -> Function:
         _check(index, size)
         rows = np.arange(0, before * size, size)[:, None] + index.ravel()
         sums = np.zeros(node.size, products.wide(dtype))
+        x = memory.converted(x, sums.dtype)
         np.add.at(sums, (rows[..., None] * after + np.arange(after)).ravel(), x.ravel())
         return sums.reshape(node.shape).astype(dtype, copy=False)
 
@@ -67,15 +121,15 @@ def _foreign(node: Node, dtype: np.dtype) -> Function:
     def run(*args: Any) -> np.ndarray:
         pairs = zip(args, node.args, strict=True)
         tensors = [Tensor(np.array(x, arg.dtype, order="C")) for x, arg in pairs]
-        return np.array(node.params[0].runnable(*tensors).asnumpy(), dtype).reshape(node.shape)
+        return np.array(as_numpy(node.params[0].runnable(*tensors)), dtype).reshape(node.shape)
 
     return run
 
 
 #: For each operation, from a node and the type of its value to the function that computes it.
 KERNELS: dict[Op, Callable[[Node, np.dtype], Function]] = {
-    **dict.fromkeys(elementwise.KERNELS, lambda node, dtype: IN_PLACE[node.op.name]),
-    elementwise.CAST: lambda node, dtype: lambda x: x.astype(dtype),
+    **dict.fromkeys(elementwise.KERNELS, _elementwise),
+    elementwise.CAST: lambda node, dtype: lambda x: _cast(x, dtype),
     CONSTANT: _constant,
     ITEM: lambda node, dtype: operator.itemgetter(node.params[0]),
     FOREIGN: _foreign,
@@ -83,7 +137,8 @@ KERNELS: dict[Op, Callable[[Node, np.dtype], Function]] = {
     structure.TRANSPOSE: lambda node, dtype: operator.methodcaller("transpose", node.params[0]),
     structure.BROADCAST: lambda node, dtype: lambda x: np.broadcast_to(x, node.shape),
     structure.NARROW: _narrow,
-    structure.CONCAT: lambda node, dtype: lambda *parts: np.concatenate(parts, node.params[0]),
+    structure.CONCAT: _concat,
+    **dict.fromkeys((*convolution.CONVOLUTIONS, pooling.POOL_ARGMAX), _windowed),
     structure.SUM: products.total,
     contraction.CONTRACT: products.contract,
     indexing.TAKE: _take,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from boat_ms._engine.ir.graph import Node
+from boat_ms._engine.backends.interpreter import memory
+from boat_ms._engine.ir.graph import FLOAT, HALVES, Node
 
 #: NumPy adds up fewer entries than this faster than BLAS starts.
 _SUMMED_BY_BLAS = 4096
@@ -16,15 +17,7 @@ _SUMMED_BY_BLAS = 4096
 
 def wide(dtype: np.dtype) -> np.dtype:
     """The type to add up in: half precision is too short for that."""
-    return np.dtype(np.float32) if dtype.kind not in "biu" and dtype.itemsize < 4 else dtype
-
-
-def memory_order(x: np.ndarray) -> list[int]:
-    return sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+    return FLOAT if dtype in HALVES else dtype
 
 
 def _matrices(
@@ -40,7 +33,7 @@ def _matrices(
     def arrange(x: np.ndarray) -> np.ndarray:
         x = x.transpose(order).reshape(shape)
         if x.strides[-1] != x.itemsize or x.strides[-2] < sizes[1] * x.itemsize:
-            x = x.copy()
+            x = memory.copy(x)
         return x.swapaxes(-1, -2) if flipped else x
 
     return arrange
@@ -48,7 +41,7 @@ def _matrices(
 
 def _product(node: Node, a: np.ndarray, b: np.ndarray) -> Callable[..., np.ndarray]:
     left, right, out = node.params
-    in_a, in_b = [left[i] for i in memory_order(a)], [right[i] for i in memory_order(b)]
+    in_a, in_b = [left[i] for i in memory.order(a)], [right[i] for i in memory.order(b)]
     larger = in_a if a.size >= b.size else in_b
     batch = [k for k in larger if k in left and k in right and k in out]
     summed = [k for k in larger if k not in out]
@@ -58,11 +51,13 @@ def _product(node: Node, a: np.ndarray, b: np.ndarray) -> Callable[..., np.ndarr
     # Where the product can come out in the result's own order, let it.
     swap = bool(rows) and out[-1] == rows[-1]
     axes = [out.index(k) for k in batch + (columns + rows if swap else rows + columns)]
-    shape, back = [node.shape[axis] for axis in axes], _inverse(axes)
+    shape, back = [node.shape[axis] for axis in axes], memory.inverse(axes)
 
     def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         a, b = first(a), second(b)
-        product = b.swapaxes(-1, -2) @ a.swapaxes(-1, -2) if swap else a @ b
+        if swap:
+            a, b = b.swapaxes(-1, -2), a.swapaxes(-1, -2)
+        product = np.matmul(a, b, memory.empty((*a.shape[:-1], b.shape[-1]), a.dtype))
         return product.reshape(shape).transpose(back)
 
     return run
@@ -73,7 +68,7 @@ def contract(node: Node, dtype: np.dtype) -> Callable[..., Any]:
     inner = wide(dtype)
 
     def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        a, b = a.astype(inner, copy=False), b.astype(inner, copy=False)
+        a, b = memory.converted(a, inner), memory.converted(b, inner)
         if (layout := (a.strides, b.strides)) not in plans:
             plans[layout] = _product(node, a, b)
         return plans[layout](a, b).astype(dtype, copy=False)
@@ -87,7 +82,7 @@ def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
         return lambda x: np.add.reduce(x, axes, inner, None, True).astype(dtype, copy=False)
 
     def run(x: np.ndarray) -> np.ndarray:
-        order = memory_order(x)
+        order = memory.order(x)
         x = np.ascontiguousarray(x.transpose(order))
         sizes, n = list(x.shape), 1
         for i in reversed(range(len(order))):
@@ -95,7 +90,7 @@ def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
                 n, sizes[i] = n * sizes[i], 1
             if n > 1 and (i == 0 or order[i - 1] not in axes):
                 x, n = _middle_sum(x.reshape(-1, n, math.prod(sizes[i:]))), 1
-        return x.reshape(sizes).transpose(_inverse(order))
+        return x.reshape(sizes).transpose(memory.inverse(order))
 
     return run
 

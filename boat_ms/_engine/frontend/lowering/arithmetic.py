@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from boat_ms._engine.frontend.lowering.registry import Call, directly, lowers
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import BOOL, Node
+from boat_ms._engine.ir.graph import BOOL, Node, is_float
 
 
 def _logical(function: Any) -> Any:
@@ -112,7 +113,7 @@ def _unless_zero(guard: Any, function: Any, a: Any, b: Any) -> Node:
 def _nan_to_num(x: Node, nan: Any = None, high: Any = None, low: Any = None) -> Node:
     if not x.is_float:
         return x
-    most = float(np.finfo(x.dtype).max)
+    most = float(ml_dtypes.finfo(x.dtype).max)
     x = p.where(p.equal(x, x), x, nan or 0.0)
     x = p.where(p.equal(x, math.inf), most if high is None else high, x)
     return p.where(p.equal(x, -math.inf), -most if low is None else low, x)
@@ -201,4 +202,4 @@ directly(
 
 @lowers("Div", "Divs", "RealDiv")
 def _div(call: Call, a: Any, b: Any) -> Node:
-    return _divide(a, b, None if call.dtype.kind == "f" else 1)
+    return _divide(a, b, None if is_float(call.dtype) else 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms._engine.ir.graph import BOOL, FLOAT, Node, Op, make
+from boat_ms._engine.ir.graph import BOOL, FLOAT, HALVES, Node, Op, is_float, make
 from boat_ms._engine.ir.operators import OPERATORS
 from boat_ms._engine.ir.primitives.structure import BROADCAST, broadcast, full, scalar_of
 
@@ -30,11 +30,16 @@ def _signed_size(dtype: np.dtype) -> int:
 def _common_dtype(args: Sequence[Operand]) -> np.dtype:
     """As in MindSpore: the higher kind wins, and a Python number never widens a tensor."""
     dtypes = [arg.dtype for arg in args if isinstance(arg, Node)] or [FLOAT]
-    best = max(dtypes, key=lambda dtype: (_KINDS.index(dtype.kind), dtype.itemsize))
+    best = max(
+        dtypes,
+        key=lambda dtype: (_KINDS.index("f" if is_float(dtype) else dtype.kind), dtype.itemsize),
+    )
+    if all(half in dtypes for half in HALVES) and best in HALVES:
+        return FLOAT
     if best.kind == "i":  # room for the unsigned ones too
         best = max((np.promote_types(best, t) for t in dtypes), key=_signed_size)
     numbers = {np.asarray(arg).dtype.kind for arg in args if not isinstance(arg, Node)}
-    if "f" in numbers and best.kind != "f":
+    if "f" in numbers and not is_float(best):
         return FLOAT
     return np.dtype("int64") if "i" in numbers and best.kind == "b" else best
 
@@ -42,7 +47,7 @@ def _common_dtype(args: Sequence[Operand]) -> np.dtype:
 def align(*args: Operand, floating: bool = False) -> list[Node]:
     """The arguments as nodes of one shape and one type."""
     dtype = _common_dtype(args)
-    if floating and dtype.kind != "f":
+    if floating and not is_float(dtype):
         dtype = FLOAT
     shapes = {arg.shape for arg in args if isinstance(arg, Node)}
     shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
@@ -96,6 +101,11 @@ def cast(x: Node, dtype: Any) -> Node:
     if (scalar := scalar_of(x)) is not None:
         return full(x.shape, scalar, dtype)
     return make(CAST, (x,), (dtype,), x.shape, dtype)
+
+
+def widens(x: Node) -> bool:
+    """Whether ``x`` is a float32 copy of something in half precision."""
+    return x.op is CAST and x.dtype == FLOAT and x.args[0].dtype in HALVES
 
 
 def _factor(x: Node) -> tuple[Any, Node]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from mindspore import Tensor
 
-from boat_ms._engine.backends import Value
+from boat_ms._engine.backends import Value, as_numpy
 from boat_ms._engine.backends.native.backend import Native
 from boat_ms._engine.frontend import eager
 from boat_ms._engine.frontend.batch import FlatBatch, copied
@@ -39,7 +39,7 @@ class FrozenError(SelfCheckError):
 def same(first: Trace, second: Trace) -> bool:
     """Whether two runs computed the same function."""
     return first.graph == second.graph and all(
-        a is b or np.array_equal(a.asnumpy(), b.asnumpy(), equal_nan=True)
+        a is b or np.array_equal(as_numpy(a), as_numpy(b), equal_nan=True)
         for a, b in zip(first.captured, second.captured, strict=True)
     )
 
@@ -89,7 +89,7 @@ class _Check:
         self.trace, tracer, result = self._f.trace_copy(self._parts, data, KEY)
         if expected is not None and not same(expected, self.trace):
             raise frozen_error(self._f, "on a second run")
-        leaves = [x.asnumpy().ravel() for x in tree.leaves(result, Tensor)]
+        leaves = [as_numpy(x).ravel() for x in tree.leaves(result, Tensor)]
         return np.concatenate([np.zeros(0, "f"), *leaves]), tracer.box.replaced
 
     def at(self, data: list[Tensor], expected: Trace | None) -> str | None:

@@ -12,6 +12,7 @@ from mindspore import Tensor, ops
 from boat_ms._engine.backends import Value, as_numpy, as_tensor
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._engine.frontend.trace import Trace, UserFunction
+from boat_ms._engine.ir.graph import is_float
 
 KEY = (0,)
 
@@ -26,7 +27,7 @@ def nearby(
 ) -> np.ndarray:
     """Other values that keep signs and ranges. With ``fill``, zeros become small numbers."""
     values = as_numpy(value)
-    if values.dtype.kind != "f":
+    if not is_float(values.dtype):
         return np.roll(values, 1, 0) if values.ndim else values.copy()
     moved = uniform(values.shape, random).astype(values.dtype, copy=False)
     moved *= -reach
