@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._bilevel import graphs, samples
 from boat_ms._bilevel.eager import Audit, Eager
 from boat_ms._bilevel.layout import Layout
 from boat_ms._bilevel.objectives import Compiled, Oracles, Retraced
-from boat_ms._engine.frontend.batch import FlatBatch, Stack
+from boat_ms._engine.frontend.batch import FlatBatch, Stack, take_apart
 from boat_ms._engine.frontend.trace import Trace, UserFunction
 from boat_ms._engine.ir import random
 from boat_ms._engine.ir.graph import INDEX
@@ -20,8 +21,8 @@ from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms._engine.transforms.space import Space
 from boat_ms._engine.transforms.traces import TraceCache
-from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.methods import Objective
+from boat_ms.errors import BoatError, BoatTypeError, BoatValueError
+from boat_ms.methods._objective import Blend, Objective
 
 Batch = FlatBatch | Stack
 _MOST_GRAPHS = 128
@@ -55,6 +56,7 @@ class Loss:
         batch_norm: str = "running",
         mode: str = "compiled",
         check: bool = True,
+        micro_batch: int | None = None,
     ) -> None:
         def loss(batch: Any) -> Any:
             value = call(batch, hyper, model)
@@ -64,7 +66,9 @@ class Loss:
         self.function = UserFunction(loss, self.layout.parameters, name, batch_norm)
         #: None in the eager mode.
         self.traces = TraceCache(self.function, check=check) if mode == "compiled" else None
-        self._audit = Audit(check)
+        self._audit, self._check = Audit(check), check
+        #: The most samples to take at once, and how many batches have been split.
+        self._micro, self._splits = micro_batch, 0
         self._oracles: dict[Hashable, Oracles] = {}
 
     def forget(self) -> None:
@@ -72,11 +76,23 @@ class Loss:
         if self.traces is not None:
             self.traces.forget()
 
+    def splits(self, parts: FlatBatch) -> bool:
+        """Whether this batch is taken in micro-batches."""
+        return self._micro is not None and samples.count(parts) > self._micro
+
+    def _pieces(self, parts: FlatBatch) -> list[FlatBatch]:
+        """What is traced: the batch, or its first micro-batch and any remainder."""
+        if self._micro is None or not self.splits(parts):
+            return [parts]
+        rest = samples.count(parts) % self._micro
+        slices = [slice(self._micro), slice(-rest, None)][: 1 + bool(rest)]
+        return [take_apart(samples.rows(parts, chosen)) for chosen in slices]
+
     def _lookup(self, parts: FlatBatch) -> Trace | None:
-        return None if self.traces is None else self.traces.lookup(parts)
+        return None if self.traces is None else self.traces.lookup(self._pieces(parts)[0])
 
     def stackable(self, parts: FlatBatch) -> bool:
-        """Whether tasks with this signature can share one graph along a task axis."""
+        """Whether batches with this signature can share one graph."""
         trace = self._lookup(parts)
         return trace is not None and trace.reads.keys().isdisjoint(
             trace.graph.others[: len(parts.data)]
@@ -85,30 +101,80 @@ class Loss:
     def bind(self, batch: Batch, key: Key) -> Objective:
         """The objective on this batch."""
         parts = batch.first if isinstance(batch, Stack) else batch
+        if self._micro is not None and self.splits(parts):
+            self._check_split(parts, self._micro)
+            if not self.stackable(parts):
+                return self._bind_each(parts, key, self._micro)
         if self.traces is None:
             return Eager(self.function, self.layout, parts, key.streams()[0], self._audit)
-        if (trace := self.traces.use(parts)) is None:
+        pieces = self._pieces(parts)
+        traces = [trace for trace in map(self.traces.use, pieces) if trace is not None]
+        if len(traces) < len(pieces):
             lazy.interpret()
             return Retraced(self.function, self.layout, parts, key.streams()[0])
-        same = trace.graph, *trace.draws, *map(id, trace.statistics), bool(trace.reads)
-        if (oracles := self._oracles.get(same)) is None:
-            oracles = self._oracles[same] = Oracles(trace, self.layout)
-            if len(self._oracles) > _MOST_GRAPHS:
-                del self._oracles[next(iter(self._oracles))]
+        oracles = self._oracles_for(traces, None if pieces[0] is parts else parts)
         if not oracles.checked:
             check = self.traces.check_curvature
-            oracles.check = functools.partial(check, trace, parts, self.layout.inner)
+            oracles.check = functools.partial(check, traces[0], pieces[0], self.layout.inner)
         wrap: Any = lazy.per_task if isinstance(batch, Stack) else lazy.array
         data = list(map(wrap, batch.tensors if isinstance(batch, Stack) else parts.data))
-        keys = []
-        if trace.draws:
+        captured, keys = [lazy.array(x) for trace in traces for x in trace.captured], []
+        if any(trace.draws for trace in traces):
             streams = key.streams() if isinstance(batch, Stack) else key.streams()[0]
             keys = [wrap(streams), wrap(random.fold(streams, 0))]
-        return Compiled(oracles, data, [lazy.array(tensor) for tensor in trace.captured], *keys)
+        return Compiled(oracles, data, captured, *keys)
+
+    def _oracles_for(self, traces: Sequence[Trace], split: FlatBatch | None) -> Oracles:
+        same = (
+            *((t.graph, *t.draws, *map(id, t.statistics), bool(t.reads)) for t in traces),
+            split and split.signature,
+        )
+        if same not in self._oracles:
+            graph = None
+            if split is not None and self._micro is not None:
+                if traces[0].statistics:
+                    raise BoatValueError(
+                        f"{self.name.capitalize()} updates {traces[0].statistics[0].name!r}, which "
+                        '`micro_batch` would change. For BatchNorm, use batch_norm="frozen".'
+                    )
+                shapes = [getattr(array, "shape", ()) for array in split.data]
+                graph = graphs.in_parts(traces, shapes, self._micro)
+            self._oracles[same] = Oracles(traces[0], self.layout, graph)
+            if len(self._oracles) > _MOST_GRAPHS:
+                del self._oracles[next(iter(self._oracles))]
+        return self._oracles[same]
+
+    def _bind_each(self, parts: FlatBatch, key: Key, size: int) -> Objective:
+        """For a loss that has no one graph for all its micro-batches."""
+        total, terms = samples.count(parts), []
+        for start in range(0, total, size):
+            part = take_apart(samples.rows(parts, slice(start, start + size)))
+            own = key._replace(seed=(*key.seed, start))
+            terms.append((samples.count(part) / total, self.bind(part, own)))
+        return Blend(terms)
+
+    def _check_split(self, parts: FlatBatch, size: int) -> None:
+        """Compare the micro-batches with parts of another size, each from all over the batch."""
+        if self._check and samples.is_check_due(self._splits + 1):
+            total = samples.count(parts)
+            stride = -(-total // (size // 2 or 2))
+            own = [slice(start, start + size) for start in range(0, total, size)]
+            splits = own, [slice(start, None, stride) for start in range(stride)]
+            try:
+                samples.require_mean(self.function, parts, splits, "Or leave out `micro_batch`.")
+            except (RuntimeError, ValueError) as error:
+                if isinstance(error, BoatError):
+                    raise
+                raise BoatValueError(
+                    f"{self.name.capitalize()} fails on a micro-batch, a part of each array whose "
+                    "first axis counts the samples. Where it reads a value for each sample from a "
+                    "Parameter, put the samples' indices in the batch and select by them."
+                ) from error
+        self._splits += 1
 
     def outdated(self, parts: FlatBatch) -> Callable[[], bool]:
         """A guard on the Python values that the loss read."""
-        return (lambda: False) if self.traces is None else self.traces.guard(parts)
+        return (lambda: False) if self.traces is None else self.traces.guard(self._pieces(parts)[0])
 
     def overwritten(self, parts: FlatBatch, x: Array, y: Array) -> Callable[[], bool]:
         """A guard on the Tensors that objectives which are bound already will read again."""

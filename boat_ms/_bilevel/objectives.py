@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from boat_ms._bilevel import kinks
+from boat_ms._bilevel import graphs, kinks
 from boat_ms._bilevel.layout import Layout
 from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
@@ -32,14 +32,19 @@ def _pieces(flat: Node, like: Sequence[Node]) -> list[Node]:
 def _oracle(x: Node, y: Node, *rest: Node, graph: Graph, inputs: Any, oracle: str) -> Any:
     v = [placeholder("vector", node.shape) for node in rest[len(graph.others) :]]
     xs, ys = inputs
+
+    def back(outputs: Sequence[Node], seeds: Sequence[Node], in_x: bool) -> list[Node]:
+        # In both at once, so that two oracles share the loops of their reverse pass.
+        found = autodiff.backward(outputs, seeds, [*xs, *ys])
+        return found[: len(xs)] if in_x else found[len(xs) :]
+
     if oracle in _SECOND_ORDER:
-        first, second = {"hvp": (ys, ys), "cross": (ys, xs), "cross_transposed": (xs, ys)}[oracle]
-        slopes = autodiff.gradient(graph.output, first)
-        results = [join(*autodiff.backward(slopes, _pieces(v[0], first), second))]
+        slopes = back([graph.output], [p.full(graph.output.shape, 1)], oracle == "cross_transposed")
+        results = [join(*back(slopes, _pieces(v[0], slopes), oracle == "cross"))]
     elif oracle in ("grad_x", "grad_y"):
         output = graph.output
         seed = p.reshape(v[0], output.shape) if v else p.full(output.shape, 1)
-        results = [join(*autodiff.backward([output], [seed], xs if oracle == "grad_x" else ys))]
+        results = [join(*back([output], [seed], oracle == "grad_x"))]
     else:
         results = [graph.output] if oracle == "value" else getattr(graph, oracle)
     program = Program((*xs, *ys, *graph.others, *v), tuple(results))
@@ -49,8 +54,8 @@ def _oracle(x: Node, y: Node, *rest: Node, graph: Graph, inputs: Any, oracle: st
 class Oracles:
     """The derivatives of one traced graph. Traces that computed the same thing share it."""
 
-    def __init__(self, trace: Trace, layout: Layout) -> None:
-        self.graph, self.draws = trace.graph, tuple(trace.draws)
+    def __init__(self, trace: Trace, layout: Layout, graph: Graph | None = None) -> None:
+        self.graph = graph or graphs.keyed(trace)
         self.x, self.y = map(tuple, layout.nodes(trace.graph))
         #: Whether the graph holds only for the values that it read on the host.
         self.reads = bool(trace.reads)
@@ -110,9 +115,8 @@ class Compiled(Objective):
         return result
 
     def apply(self, oracle: str, x: Array, y: Array, *vector: Array) -> Any:
-        kinds = self.oracles.draws
-        noise = lazy.apply(random.draws, self.key, kinds=kinds) if kinds else ()
-        return self.oracles.apply(oracle, x, y, *self.data, *self.captured, *noise, *vector)
+        key = () if self.key is None else (self.key,)
+        return self.oracles.apply(oracle, x, y, *self.data, *self.captured, *key, *vector)
 
     def without_data(self) -> Compiled:
         return replace(self, data=())
@@ -192,7 +196,7 @@ class Retraced(Objective):
                 held = copied(trace.captured)  # one may share a lent parameter's memory
             data, captured = ([lazy.array(t) for t in ts] for ts in (self._data, held))
             oracles = Oracles(trace, self._layout)
-            self._last = (x, y, Compiled(oracles, data, captured, key=lazy.array(key)))
+            self._last = (x, y, Compiled(oracles, data, captured, key=lazy.array(key) if trace.draws else None))
         return self._last[2]
 
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:

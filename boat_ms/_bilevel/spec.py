@@ -41,6 +41,7 @@ class LevelSpec:
     learning_rate: Any
     transform: Any
     prox: Any
+    micro_batch: int | None
     batch_norm: str
     mode: str
     check: bool
@@ -51,6 +52,8 @@ class LevelSpec:
             checks.choice(name, getattr(self, name), True, False)
         checks.choice("batch_norm", self.batch_norm, "running", "batch", "frozen")
         checks.choice("mode", self.mode, "compiled", "eager")
+        if self.micro_batch is not None:
+            checks.count("micro_batch", self.micro_batch, 1)
         for name in "transform", "prox":
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise BoatTypeError(
@@ -123,10 +126,11 @@ class Link:
             self._keeps_stationary[known] = bool(moves and not zero.any())
         return self._keeps_stationary[known]
 
-    def compile(self, call: Callable[..., Any], name: str, *, scalar: bool = True) -> Loss:
+    def compile(self, call: Callable[..., Any], name: str, *, scalar: bool = True, split: bool = False) -> Loss:
         """A function like the loss, of this level's parameters and those upstream."""
         spec, shape = self.spec, "number" if scalar else "vector"
         options: Any = {"batch_norm": spec.batch_norm, "mode": spec.mode, "check": spec.check}
+        options["micro_batch"] = spec.micro_batch if split else None
         return Loss(call, self.hyper, spec.model, self.upstream, spec.space, name, shape, **options)
 
     def _of_upstream(self, call: Any, name: str, mode: str, several: bool = False) -> Loss:
@@ -138,7 +142,7 @@ class Link:
     def loss(self, call: Callable[..., Any]) -> Loss:
         """The inner loss, which a callback may have replaced."""
         if self._loss is None or self._loss.call is not call:
-            self._loss = self.compile(call, "the inner loss")
+            self._loss = self.compile(call, "the inner loss", split=True)
         return self._loss
 
     def forget(self) -> None:

@@ -152,6 +152,11 @@ def gradients_on() -> bool:
     return bool(_pynative_executor.enable_grad())
 
 
+def asks_to_recompute(cell: Any) -> bool:
+    """Whether ``Cell.recompute`` was called on it."""
+    return cell._recompute_cell is not None
+
+
 def recomputed(cell: Any) -> Callable[..., Any] | None:
     """What a Cell that only recomputes another in the backward pass stands for, else None."""
     if not isinstance(cell, _RecomputeCell):

@@ -119,6 +119,20 @@ class Update:
         return weight / self._setting("scale") if "scale" in self.settings else weight
 
     @jit.staged
+    def decoupled_penalty(self, y: Node, square: Node, mask: Node | None) -> tuple[Node, Node]:
+        """The weight and the centre of the quadratic that AdamW's decay amounts to near its rest.
+
+        There ``g + decay * (sqrt(v) + eps) * y = 0``. Of the second moment ``v``, the part ``g²``
+        is differentiated, and the rest, which is noise or history, is held fixed.
+        """
+        root, scale = p.sqrt(square), self._setting("scale") if "scale" in self.settings else 1
+        gain = self._setting("correction") if "correction" in self.settings else 1
+        weight = self.penalty(mask) * (root + self._setting("eps")) / gain
+        share = p.minimum(p.absolute(weight * scale * y) * gain / (root + 1e-30), 1)
+        stiffness = p.maximum(1 - self.penalty(mask) * scale * p.absolute(y) * share, 0.01)
+        return weight / stiffness, y * (1 - stiffness)
+
+    @jit.staged
     def settle(self, x: Node, y: Node) -> Node:
         """The proximal map, and then the projection."""
         if self.prox is not None:

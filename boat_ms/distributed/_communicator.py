@@ -11,6 +11,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from boat_ms import distributed
+from boat_ms._bilevel import samples
 from boat_ms._bilevel.loss import Batch, Key, Loss
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms.distributed import _samples
@@ -20,7 +21,6 @@ from boat_ms.methods._objective import Objective
 from boat_ms.tasks import Tasks, stacked_batch
 
 _NOTHING = contextlib.nullcontext()
-_CHECK_AT, _CHECK_EVERY = (1, 2, 8, 32), 200
 
 #: By name: a weighted sum and its weight.
 Sums = dict[str, Any]
@@ -119,7 +119,7 @@ class _Workers(Communicator):
 
     def begin(self, batches: Sequence[Any], state: Sequence[Parameter], detailed: bool) -> Portion:
         self._begun += 1
-        due = self._check and (self._begun in _CHECK_AT or self._begun % _CHECK_EVERY == 0)
+        due = self._check and samples.is_check_due(self._begun)
         self._checked = set() if due else None
         own, tasks = [self.own(batch) for batch in batches], isinstance(batches[0], Tasks)
         marks = [
@@ -143,22 +143,23 @@ class _Workers(Communicator):
             return batch
         tasks, rank, size = isinstance(batch, Tasks), self._channel.rank, self._channel.size
         parts = stacked_batch(batch) if tasks else take_apart(batch)
-        total = len(batch) if tasks else _samples.count(parts)  # type: ignore[arg-type]
+        total = len(batch) if tasks else samples.count(parts)  # type: ignore[arg-type]
         # Everyone takes all of a tiny batch. A part of one sample could not be checked.
         if total < (size if tasks else 2 * size):
             return batch
         start, stop = total * rank // size, total * (rank + 1) // size
         if parts is None:
             return Tasks(batch[start:stop])
-        part = _samples.rows(parts, start, stop)
+        part = samples.rows(parts, slice(start, stop))
         return Tasks.stacked(part) if tasks else part
 
     def bind(self, loss: Loss, batch: Batch, key: Key) -> Objective:
         assert isinstance(batch, FlatBatch)
-        if not (count := _samples.count(batch)):
+        if not (count := samples.count(batch)):
             raise BoatValueError("This worker's batch is empty. Give every worker a sample.")
         own = loss.bind(batch, Key((*key.seed, self._channel.rank)))
-        if self._checked is not None and id(loss) not in self._checked:
+        # A loss that is taken in micro-batches has been checked in less memory.
+        if self._checked is not None and id(loss) not in self._checked and not loss.splits(batch):
             try:
                 _samples.require_mean(loss.function, batch)
             except BoatValueError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
 from boat_ms import linalg
@@ -21,7 +22,8 @@ class Implicit(Method):
     """``g = dF/dx - J v`` with ``H v = dF/dy``. A subclass says how to solve for ``v``.
 
     This is exact where the inner solve has converged and ``H`` is invertible. ``H`` includes the
-    inner optimizer's weight decay, and leaves out directions that a constraint blocks.
+    inner optimizer's weight decay, and leaves out directions that a constraint blocks. Under
+    AdamW it differentiates the fixed point of the update, with the gradient's variance held fixed.
     """
 
     nested: ClassVar[bool] = True
@@ -33,7 +35,7 @@ class Implicit(Method):
         """Solve ``hessian(v) = b``."""
 
     def check(self, setup: Setup) -> None:
-        require.minimiser(self, setup)
+        require.minimiser(self, replace(setup, decoupled_decay=False))
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
         return differentiate(problem, problem.solve(), self._solver(problem), self.damping)

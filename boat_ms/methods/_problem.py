@@ -309,6 +309,10 @@ class Bilevel:
         """The loss that the solve was minimising here, with the optimizer's weight decay."""
         move, decay = Point.of(point).move, self._decay(point)
         f = self._loss_from(point, self.f) if move is None else move.objective
+        update, slots = self._update_at(point), Point.of(point).slots
+        if "weight_decay" in update.settings and not update.coupled:
+            square, mask = slots.get("largest", slots["square"]), slots.get("decay_mask")
+            return f + Quadratic(*update.decoupled_penalty(point.y, square, mask))
         return f if decay is None else f + Quadratic(decay)
 
     def project(self, y: Array) -> Array:

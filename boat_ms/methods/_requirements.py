@@ -83,7 +83,7 @@ def minimiser(method: Method, setup: Setup) -> None:
     if setup.decoupled_decay:
         raise method.refuse(
             "with decoupled weight decay, as in AdamW, the inner solve minimises no loss. "
-            "Put the penalty in the inner loss, or use Unroll."
+            "Put the penalty in the inner loss, or use Unroll or CG."
         )
 
 

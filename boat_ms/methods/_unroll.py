@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
@@ -15,6 +16,7 @@ from boat_ms.methods._problem import Bilevel
 
 #: Carries an adjoint from the end of some steps to their start.
 PullBack = Callable[[Sensitivity], Sensitivity]
+_BRANCHES = 8
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Unroll(Method):
     Args:
         truncate: Differentiate only this many last steps. By default, all.
         recompute: Keep about ``2 sqrt(K)`` iterates instead of ``K``, for one more forward pass.
+            With ``"log"``, about ``8 log8(K)``, for ``log8(K)`` more.
 
     Example:
         >>> import boat_ms as boat
@@ -40,14 +43,14 @@ class Unroll(Method):
 
     truncate: int | None = None
     _: KW_ONLY
-    recompute: bool = False
+    recompute: bool | str = False
 
     nested: ClassVar[bool] = True
 
     def _check_options(self) -> None:
         if self.truncate is not None:
             checks.count("Unroll's truncate", self.truncate, 1)
-        checks.choice("Unroll's recompute", self.recompute, True, False)
+        checks.choice("Unroll's recompute", self.recompute, True, False, "log")
 
     def check(self, setup: Setup) -> None:
         if setup.initialisation and self.truncate is not None and self.truncate < setup.steps:
@@ -58,7 +61,9 @@ class Unroll(Method):
 
     def hypergradient(self, problem: Bilevel, state: State) -> Estimate:
         steps = problem.steps if self.truncate is None else min(self.truncate, problem.steps)
-        solve = _checkpointed if self.recompute and steps > 1 else taped
+        solve: Any = taped
+        if self.recompute and steps > 1:
+            solve = functools.partial(_checkpointed, nested=self.recompute == "log")
         end, pull_back = solve(problem, problem.solve(steps=problem.steps - steps), steps)
         x, F = problem.x, problem.F
         adjoint = pull_back(Sensitivity(F.grad_x(x, end.y), F.grad_y(x, end.y)))
@@ -90,9 +95,11 @@ def _reverse(
     return result
 
 
-def _checkpointed(problem: Bilevel, start: Iterate, steps: int) -> tuple[Iterate, PullBack]:
+def _checkpointed(
+    problem: Bilevel, start: Iterate, steps: int, *, nested: bool
+) -> tuple[Iterate, PullBack]:
     """Take steps, keeping one iterate of each stretch. The reverse pass replays the others."""
-    spacing = math.isqrt(steps - 1) + 1
+    spacing = max(steps // _BRANCHES, 1) if nested else math.isqrt(steps - 1) + 1
 
     def forward(point: Iterate, carry: None, k: int) -> tuple[Iterate, None, Any]:
         return (after := problem.step(point)), None, problem.move(after)
@@ -103,15 +110,42 @@ def _checkpointed(problem: Bilevel, start: Iterate, steps: int) -> tuple[Iterate
 
     def undo(adjoint: Sensitivity, i: int) -> tuple[Sensitivity, None]:
         first, moves = stretches[i]
-
-        def replay(before: Point, k: int) -> tuple[Point, Any]:
-            after = Point.of(problem.replay(before, moves[k]))
-            return replace(before, y=after.y, slots=after.slots), (before, moves[k])
-
-        adjoint = _reverse(problem, xp.scan(replay, first, spacing)[1], adjoint)
-        xp.flush()
-        return adjoint, None
+        return _Replay(problem, moves, _BRANCHES if nested else spacing).undo(first, 0, spacing, adjoint), None
 
     middle, _, stretches = problem.scan(stretch, start, steps=steps // spacing, each=spacing)
     end, undo_rest = taped(problem, middle, steps % spacing)
     return end, lambda adjoint: xp.scan(undo, undo_rest(adjoint), len(stretches), reverse=True)[0]
+
+
+@dataclass
+class _Replay:
+    """Undoes recorded moves. A run of more than ``most`` is split into that many shorter ones."""
+
+    problem: Bilevel
+    moves: Any
+    most: int
+
+    def run(self, first: Point, offset: Any, steps: int) -> tuple[Point, Any]:
+        def replay(before: Point, k: int) -> tuple[Point, Any]:
+            after = Point.of(self.problem.replay(before, move := self.moves[offset + k]))
+            return replace(before, y=after.y, slots=after.slots), (before, move)
+
+        return xp.scan(replay, first, steps)
+
+    def undo(self, first: Point, offset: Any, steps: int, adjoint: Sensitivity) -> Sensitivity:
+        if steps < 2 * self.most:
+            adjoint = _reverse(self.problem, self.run(first, offset, steps)[1], adjoint)
+            xp.flush()
+            return adjoint
+        size, rest = divmod(steps, self.most)
+
+        def skip(point: Point, i: int) -> tuple[Point, Point]:
+            return self.run(point, offset + i * size, size)[0], point
+
+        def back(adjoint: Sensitivity, i: int) -> tuple[Sensitivity, None]:
+            return self.undo(firsts[i], offset + i * size, size, adjoint), None
+
+        middle, firsts = xp.scan(skip, first, self.most)
+        adjoint = self.undo(middle, offset + steps - rest, rest, adjoint)
+        result: Sensitivity = xp.scan(back, adjoint, self.most, reverse=True)[0]
+        return result

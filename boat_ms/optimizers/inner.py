@@ -61,6 +61,8 @@ class InnerOptimizer(Level):
             or ``prox(parameters, hyper, rate)``, which gives a Tensor for each parameter.
         constraints: A :class:`Box`, :class:`Positive` or :class:`Simplex` for all parameters, or a
             dict from Parameter to one. Each step ends with a projection, which is differentiated.
+        micro_batch: Take both losses, and all their derivatives, on at most this many samples at a
+            time, which bounds the memory. Each must be a mean over its samples, which is checked.
         batch_norm: ``"running"``: each layer follows its own mode, and in training mode its running
             statistics move once for each real inner step (never under ``Tasks`` or in ``adapt``).
             ``"batch"``: always the batch's statistics. ``"frozen"``: always the stored ones.
@@ -103,6 +105,7 @@ class InnerOptimizer(Level):
         transform: Callable[..., Any] | None = None,
         prox: Callable[..., Any] | None = None,
         constraints: Any = None,
+        micro_batch: int | None = None,
         batch_norm: str = "running",
         mode: str = "compiled",
         check: bool = True,
@@ -127,6 +130,7 @@ class InnerOptimizer(Level):
             learning_rate=learning_rate,
             transform=transform,
             prox=prox,
+            micro_batch=micro_batch,
             batch_norm=batch_norm,
             mode=mode,
             check=check,

@@ -286,7 +286,7 @@ def test_an_implicit_method_sees_the_optimizers_weight_decay():
     want = central_difference(lambda x: problem.outer_loss(solution(x)), problem.x0)
     assert_close(outer.hypergradient(problem.train, problem.val), want)
     with pytest.raises(ValueError, match="decoupled weight decay"):
-        ridge(boat.CG(), inner_optimizer=lambda w: nn.AdamWeightDecay(w, weight_decay=0.1))
+        ridge(boat.SOBA(), inner_optimizer=lambda w: nn.AdamWeightDecay(w, weight_decay=0.1))
 
 
 @pytest.mark.parametrize("method", [boat.Unroll(), boat.CG(4)], ids=["unroll", "cg"])

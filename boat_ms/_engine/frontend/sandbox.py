@@ -135,6 +135,8 @@ class Sandbox:
         self.paused: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         #: Runs a loop for a substitute. A trace puts one in its place that records a Scan.
         self.scan: Callable[..., tuple[Sequence[Tensor], Tensor]] = eager_scan
+        #: Runs a block under ``Cell.recompute``. A trace puts one in its place that records that.
+        self.recompute: Callable[..., Any] = lambda block, /, *args, **kw: block(*args, **kw)
         self._replacements = dict(_REPLACEMENTS) if replace else {}
 
     @property
@@ -189,7 +191,11 @@ class Sandbox:
 
     def _call_cell(self, original: Substitute, cell: nn.Cell, *args: Any, **kwargs: Any) -> Any:
         if (block := capture.recomputed(cell)) is not None:
-            return block(*args, **kwargs)  # a second run would draw other dropout masks
+            # Not by MindSpore, whose second run would draw other dropout masks.
+            whole = isinstance(block, nn.Cell)  # else it is the inside of the Cell now running
+            return self.recompute(block, *args, **kwargs) if whole else block(*args, **kwargs)
+        if capture.asks_to_recompute(cell):
+            original = functools.partial(self.recompute, original)
         self.cells[id(cell)] = cell
         self.running.append(cell)
         try:

@@ -15,7 +15,7 @@ from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.hooks import require_observer
-from boat_ms._engine.frontend.loops import traced_scan
+from boat_ms._engine.frontend.loops import traced_recompute, traced_scan
 from boat_ms._engine.frontend.sandbox import Sandbox, write_error
 from boat_ms._engine.frontend.tracer import Step, Tracer
 from boat_ms._engine.ir import foreign, passes
@@ -148,6 +148,7 @@ class UserFunction:
         tracer = Tracer(box, history)
         box.on_bprop = functools.partial(run_with_bprop, tracer)
         box.scan = functools.partial(traced_scan, tracer)
+        box.recompute = functools.partial(traced_recompute, tracer)
         box.on_hook = functools.partial(require_observer, tracer)
         metrics = _Metrics(tracer)
         box.on_store = metrics.store

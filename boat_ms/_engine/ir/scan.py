@@ -72,6 +72,8 @@ def row(stacked: Node, index: Node) -> Node:
         return p.broadcast(p.drop_axes(stacked.args[0], [0]), stacked.shape[1:])
     if stacked.op is CONSTANT and stacked is p.arange(stacked.shape[0]):
         return index
+    if stacked.op is TAKE and stacked.params[0] == 0 and stacked.args[1].ndim:
+        return p.take(stacked.args[0], row(stacked.args[1], index), 0)
     return p.take(stacked, index, 0)
 
 
@@ -104,6 +106,18 @@ def scan(
     return [last.get(i, first) for i, first in enumerate(init)], results[len(moving) :]
 
 
+def remat(outputs: Nodes, inputs: Nodes) -> list[Node]:
+    """The outputs, with all that lies between them and ``inputs`` recomputed by each derivative.
+
+    That is what a loop's derivative does, so this is a loop of one iteration.
+    """
+
+    def step(k: Node) -> tuple[Nodes, Nodes]:
+        return [], rewrite(outputs, {x: p.take(p.reshape(x, (1, *x.shape)), k, 0) for x in inputs})
+
+    return [p.drop_axes(x, [0]) for x in scan(step, [], 1, budget=0)[1]]
+
+
 def _is_row(node: Node, index: Node, length: int) -> bool:
     taken = node.op is TAKE and node.args[1] is index and node.params[0] == 0
     return taken and node.args[0].shape[0] == length
@@ -124,7 +138,10 @@ def _closed(
             rows[node] = node.args[0]
         if any(arg in inside for arg in node.args):
             inside.add(node)
-    new, stacked = outputs[: len(start)], outputs[len(start) :]
+    new, given = outputs[: len(start)], outputs[len(start) :]
+    # Of a row that is read from outside the loop, such as a batch, only the index is stacked.
+    read = [x.op is TAKE and x.params[0] == 0 and x.args[0] not in inside for x in given]
+    stacked = [x.args[1] if flag else x for x, flag in zip(given, read, strict=True)]
     costly = [node for node in order if node in inside and node.op.work is not None]
     kept = [x for x in dict.fromkeys([*stacked, *start, *costly]) if x in inside and x not in rows]
 
@@ -136,16 +153,17 @@ def _closed(
         )
 
     reached = [node for node in ordered([*new, *kept], stop=is_input) if is_input(node)]
-    constants, read = [x for x in reached if x not in inside], [x for x in reached if x in rows]
-    formal = [*constants, *start, *read]
+    constants, used = [x for x in reached if x not in inside], [x for x in reached if x in rows]
+    formal = [*constants, *start, *used]
     inputs = tuple(placeholder(("scan", i), *x.kind) for i, x in enumerate(formal))
     body = Program(inputs, rewrite([*new, *kept], dict(zip(formal, inputs, strict=True))))
     loop = Loop(body, len(constants), len(start), length, reverse, until)
-    node = make_scan(loop, [*constants, *start.values(), *(rows[x] for x in read)])
+    node = make_scan(loop, [*constants, *start.values(), *(rows[x] for x in used)])
     found = rows | {x: item(node, len(start) + i) for i, x in enumerate(kept)}
+    columns = (found[x] if x in found else p.broadcast(x, (length, *x.shape)) for x in stacked)
     return [
         *(item(node, i) for i in range(len(start))),
-        *(found[x] if x in found else p.broadcast(x, (length, *x.shape)) for x in stacked),
+        *(p.take(x.args[0], c, 0) if flag else c for x, c, flag in zip(given, columns, read, strict=True)),
     ]
 
 
