@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import mindspore as ms
+import ml_dtypes
 import numpy as np
 
 from boat_ms.errors import BoatFileNotFoundError, BoatTypeError, BoatValueError, CheckpointError
@@ -44,7 +45,7 @@ _ARRAY_KINDS = "biufcSUmM"
 _WEIGHT_TYPES = {
     name.lower(): name
     for name in ["Bool", "Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64"]
-    + ["Float16", "Float32", "Float64"]
+    + ["BFloat16", "Float16", "Float32", "Float64"]
 }
 
 
@@ -84,7 +85,10 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], Any]:
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise BoatFileNotFoundError(f"{path} {found}. Give the path of a file that `save` wrote.")
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        _check_header(path, file.read(_HEADER.size))  # first, as a foreign file may be huge
+        file.seek(0)
+        data = file.read()
     offset, length = _verify(path, data)
     try:
         index = json.loads(data[offset : offset + length])
@@ -154,7 +158,7 @@ class _Output:
 
     def put_array(self, array: np.ndarray) -> list[Any]:
         self.put(_field_start(_OWN_FIELD, array.nbytes))
-        return [array.dtype.str, array.shape, self.put(array.tobytes())]
+        return self._put_entries(array)
 
     def put_weight(self, name: str, array: np.ndarray) -> list[Any]:
         if array.size == 0:  # MindSpore would read the shape (0,) as a scalar
@@ -166,7 +170,12 @@ class _Output:
         value = _field_start(1, len(tag)) + tag
         value += _field_start(2, len(tensor) + array.nbytes) + tensor
         self.put(_field_start(1, len(value) + array.nbytes) + value)
-        return [array.dtype.str, array.shape, self.put(array.tobytes())]
+        return self._put_entries(array)
+
+    def _put_entries(self, array: np.ndarray) -> list[Any]:
+        # NumPy's code for bfloat16 would say only that it has two bytes.
+        dtype = "bfloat16" if array.dtype.name == "bfloat16" else array.dtype.str
+        return [dtype, array.shape, self.put(array.tobytes())]
 
 
 def _varint(number: int) -> bytes:
@@ -189,8 +198,7 @@ def _checked_weight(name: Any, value: Any) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("<"), copy=False)
 
 
-def _verify(path: Path, data: bytes) -> tuple[int, int]:
-    """Return the offset and length of the index of a file that is ours and whole."""
+def _check_header(path: Path, data: bytes) -> None:
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise CheckpointError(
             f"{path} is not a boat_ms checkpoint. Give a file that `save` wrote; for plain "
@@ -201,6 +209,10 @@ def _verify(path: Path, data: bytes) -> tuple[int, int]:
             f"{path} has the newer format version {version}, and this boat_ms reads version "
             f"{VERSION}. Upgrade boat_ms."
         )
+
+
+def _verify(path: Path, data: bytes) -> tuple[int, int]:
+    """Return the offset and length of the index of a file that is whole."""
     start = len(data) - _DIGEST_SIZE - _TRAILER.size
     remedy = "Copy the file again, or load an earlier checkpoint."
     if start < _HEADER.size or not data.startswith(_END, start):
@@ -276,6 +288,7 @@ def _decode(value: Any, data: bytes) -> Any:
 
 
 def _array_at(data: bytes, dtype: str, shape: list[int], offset: int) -> np.ndarray:
-    if np.dtype(dtype).kind not in _ARRAY_KINDS:
+    if dtype != "bfloat16" and np.dtype(dtype).kind not in _ARRAY_KINDS:
         raise ValueError(f"arrays of dtype {dtype!r} are never stored")
-    return np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
+    known = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
+    return np.frombuffer(data, known, math.prod(shape), offset).reshape(shape).copy()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from boat_ms._support import checks
 from boat_ms._support.archive import as_path
 from boat_ms.callbacks._arguments import check_count
 from boat_ms.callbacks._base import Callback, handles
@@ -35,6 +36,7 @@ class Checkpointer(Callback):
         per: Read ``monitor`` at each ``"step"`` or ``"epoch"``. By default, per epoch if its
             name starts with ``validation_``, and otherwise per step.
         at_end: Also save a numbered file when a fit ends, however it ends.
+        frozen: If False, leave frozen weights out, as ``save`` does.
         tag: The class name, by default.
 
     Example:
@@ -58,6 +60,7 @@ class Checkpointer(Callback):
         mode: str = "min",
         per: str | None = None,
         at_end: bool = False,
+        frozen: bool = True,
         tag: str | None = None,
     ) -> None:
         super().__init__(tag)
@@ -69,6 +72,7 @@ class Checkpointer(Callback):
         self.every = None if every is None else check_count(self, "every", every)
         self.keep_last = None if keep_last is None else check_count(self, "keep_last", keep_last)
         self.at_end = at_end
+        self.frozen = checks.choice("Checkpointer: frozen", frozen, True, False)
         self._monitor = None if monitor is None else Monitor(self, monitor, mode=mode, per=per)
         self._saved: list[int] = []
         self._fresh = True
@@ -116,11 +120,12 @@ class Checkpointer(Callback):
         best = self._monitor is not None and self._monitor.improved(event, optimizer)
         if numbered and step not in self._saved:
             self._saved.append(step)
+        options = {} if self.frozen else {"frozen": False}  # a subclass's `save` may lack it
         try:
             if best:
-                optimizer.save(self.best_path)
+                optimizer.save(self.best_path, **options)
             if numbered:
-                optimizer.save(self._path(step))
+                optimizer.save(self._path(step), **options)
         except BaseException:
             self.load_state_dict(before)
             raise

@@ -103,5 +103,5 @@ class OuterOptimizerView(OptimizerView, Protocol):
     def method(self) -> Any:
         """The hypergradient method. Its options are attributes, assignable between steps."""
 
-    def save(self, path: str | os.PathLike[str], /) -> None:
+    def save(self, path: str | os.PathLike[str], /, *, frozen: bool = True) -> None:
         """Write a checkpoint."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._bilevel.state import OuterState
 from boat_ms._engine.transforms import lazy
@@ -19,10 +21,12 @@ from boat_ms.methods import Method, State
 from boat_ms.optimizers import _interrupts as interrupts
 from boat_ms.optimizers._data import Position, random_state, set_random_state
 from boat_ms.optimizers._level import every_parameter, unique_names
+from boat_ms.optimizers._modes import has_statistics
 from boat_ms.optimizers._outer_level import OuterLevel
 from boat_ms.optimizers._progress import Progress
 from boat_ms.optimizers._runner import Stage
 
+_STATISTICS = ("moving_", "running_", "num_batches_tracked")
 _REMEDY = "Nothing was loaded. Build the models and the optimizers as in the saved run."
 
 
@@ -30,6 +34,37 @@ def _weights(outer: OuterLevel) -> dict[str, Parameter]:
     """Every Parameter of all levels. The inner model's keep their names, for plain MindSpore."""
     found = {id(q): q for each in reversed(outer.lifecycles) for q in every_parameter(each.view)}
     return dict(zip(unique_names(q.name for q in found.values()), found.values(), strict=True))
+
+
+def _written(outer: OuterLevel) -> set[int]:
+    return {key for stage in outer.stages for key in stage.level.written}
+
+
+def _frozen(outer: OuterLevel) -> dict[str, Parameter]:
+    """The weights that are not trainable, and that neither an optimizer nor a loss changes."""
+    moving = _written(outer)
+    for view in (lifecycle.view for lifecycle in outer.lifecycles):
+        moving.update(map(id, view.trainable_variables()))
+        for _, cell in view.model.cells_and_names() if isinstance(view.model, nn.Cell) else ():
+            if has_statistics(cell):
+                named = cell.parameters_and_names(expand=False)
+                moving.update(id(q) for name, q in named if name.startswith(_STATISTICS))
+    return {n: q for n, q in _weights(outer).items() if not (q.requires_grad or id(q) in moving)}
+
+
+def _layout(array: np.ndarray) -> str:
+    return f"{array.dtype.name} {array.shape}"
+
+
+def _digest(array: np.ndarray) -> str:
+    return hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def _assign(parameter: Parameter, array: np.ndarray) -> None:
+    if array.dtype.name == "bfloat16" and ms.get_context("device_target") == "CPU":
+        parameter.asnumpy().view(array.dtype)[...] = array  # there is no kernel for it
+    else:
+        ops.assign(parameter, Tensor(array))
 
 
 def _describe(method: Method) -> dict[str, Any]:
@@ -96,7 +131,9 @@ def _levels(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [*state.get("earlier_levels", ()), state]
 
 
-def save(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
+def save(outer: OuterLevel, path: str | os.PathLike[str], *, frozen: bool) -> None:
+    weights, written = _weights(outer), _written(outer)
+    left_out = {} if frozen else {name: q.asnumpy() for name, q in _frozen(outer).items()}
     pairs = zip(outer.stages, outer.state.methods, strict=True)
     *earlier, last = (_level(outer, *pair) for pair in pairs)
     own = {
@@ -110,8 +147,31 @@ def save(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
         "outer": outer.lifecycle.state_dict() | own,
         "progress": outer.progress.state_dict(),
         "random": random_state(),
+        "left_out": {name: [_layout(array), _digest(array)] for name, array in left_out.items()},
+        "written": [name for name, q in weights.items() if id(q) in written],
     }
-    archive.write(path, {name: q.asnumpy() for name, q in _weights(outer).items()}, state)
+    archive.write(path, {n: q.asnumpy() for n, q in weights.items() if n not in left_out}, state)
+
+
+def _check_weights(
+    own: Mapping[str, Parameter], stored: Mapping[str, np.ndarray], left_out: Mapping[str, Any]
+) -> None:
+    if odd := own.keys() ^ {*stored, *left_out}:
+        side = "this problem" if min(odd) in own else "the checkpoint"
+        raise CheckpointError(f"Only {side} has the parameter {min(odd)!r}. {_REMEDY}")
+    for name, parameter in own.items():
+        now = parameter.asnumpy()
+        layout, digest = left_out.get(name) or (_layout(stored[name]), None)
+        if _layout(now) != layout:
+            raise CheckpointError(
+                f"Parameter {name!r} is {_layout(now)}, but {layout} in the checkpoint. {_REMEDY}"
+            )
+        if digest is not None and _digest(now) != digest:
+            raise CheckpointError(
+                f"The frozen parameter {name!r} has other values than in the saved run, and the "
+                "checkpoint leaves it out. Nothing was loaded. Give the model that run's frozen "
+                "weights first."
+            )
 
 
 def _check(outer: OuterLevel, weights: Mapping[str, np.ndarray], state: Any) -> None:
@@ -119,17 +179,7 @@ def _check(outer: OuterLevel, weights: Mapping[str, np.ndarray], state: Any) -> 
         raise CheckpointError(
             f"The checkpoint has {len(levels)} inner levels, not {len(outer.stages)}. {_REMEDY}"
         )
-    own = _weights(outer)
-    if odd := own.keys() ^ weights.keys():
-        side = "this problem" if min(odd) in own else "the checkpoint"
-        raise CheckpointError(f"Only {side} has the parameter {min(odd)!r}. {_REMEDY}")
-    for name, parameter in own.items():
-        now, saved = parameter.asnumpy(), weights[name]
-        if (now.shape, now.dtype) != (saved.shape, saved.dtype):
-            raise CheckpointError(
-                f"Parameter {name!r} is {now.dtype} {now.shape}, but {saved.dtype} {saved.shape} "
-                f"in the checkpoint. {_REMEDY}"
-            )
+    _check_weights(_weights(outer), weights, state.get("left_out", {}))
     for stage, saved_level in zip(outer.stages, levels, strict=True):
         for what, mine in _problem(outer, stage).items():
             if (theirs := saved_level["problem"][what]) != mine:
@@ -165,8 +215,10 @@ def load(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
             ) from error
     own, states = state["outer"], []
     with interrupts.deferred():
-        for name, parameter in _weights(outer).items():
-            ops.assign(parameter, Tensor(np.array(weights[name])))
+        parameters = _weights(outer)
+        for name, array in weights.items():
+            _assign(parameters[name], array)
+        outer.stages[-1].level.written.update(id(parameters[n]) for n in state.get("written", ()))
         outer.optimizer.load_state_dict(own["optimizer"])
         outer.lifecycle.load(own, own["epoch"])
         for stage, level in zip(outer.stages, _levels(state), strict=True):

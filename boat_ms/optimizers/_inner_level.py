@@ -30,6 +30,8 @@ class InnerLevel:
         self.spec, self.lifecycle = spec, lifecycle
         self.state = InnerState(seed, count=spec.optimizer.start)
         self.steps = 0
+        #: The ids of the Parameters that steps have written, statistics and metrics included.
+        self.written: set[int] = set()
         #: The outer parameters that `adapt` and `backward` read: those of the latest user.
         self.link = Link(spec, None, Space([]))
         #: While callbacks see an iterate: the Parameters' own values, and the iterate's count.
@@ -78,6 +80,7 @@ class InnerLevel:
     def write(self, values: Sequence[tuple[Any, Any]], state: InnerState) -> None:
         for parameter, array in values:
             storage.write(parameter, array.value())
+            self.written.add(id(parameter))
         self.state = replace(state, solves=state.solves + 1)
 
     @contextlib.contextmanager

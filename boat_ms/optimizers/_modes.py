@@ -11,7 +11,7 @@ from mindspore import Tensor, nn
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-def _has_statistics(cell: nn.Cell) -> bool:
+def has_statistics(cell: nn.Cell) -> bool:
     return hasattr(cell, "moving_mean") or hasattr(cell, "running_mean")
 
 
@@ -22,7 +22,7 @@ def switched(model: Any, *, statistics: bool | None, others: bool | None) -> Ite
     modes = [(cell, cell.training) for _, cell in cells]
     try:
         for cell, training in modes:  # parents come first
-            wanted = statistics if _has_statistics(cell) else others
+            wanted = statistics if has_statistics(cell) else others
             _set_mode(cell, training if wanted is None else wanted)
         yield
     finally:
@@ -53,7 +53,7 @@ def without_dropout(loss: Callable[[Any, Any, Any], Tensor]) -> Callable[[Any, A
 def idle_layer(model: nn.Cell, batch_norm: str) -> nn.Cell | None:
     """A layer that does nothing only because nobody has set its mode."""
     for _, cell in model.cells_and_names():
-        follows = isinstance(cell, _DROPOUTS) or (batch_norm == "running" and _has_statistics(cell))
+        follows = isinstance(cell, _DROPOUTS) or (batch_norm == "running" and has_statistics(cell))
         if follows and not cell.training and "training" not in cell.get_flags():
             return cell
     return None

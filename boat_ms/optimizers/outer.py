@@ -269,21 +269,28 @@ class OuterOptimizer(Level):
             for function in stage.functions.values():
                 function.forget()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, frozen: bool = True) -> None:
         """Write all that an exact resume needs. A kill at any moment leaves the old file whole.
 
         Name it ``*.ckpt`` for ``mindspore.load_checkpoint`` to read its weights. Of several
         workers, only the first writes.
+
+        Args:
+            path: The file.
+            frozen: If False, keep only a digest of each frozen weight, which :meth:`load` checks
+                against the model. Running statistics and all that an optimizer holds are stored.
         """
+        checks.choice("frozen", frozen, True, False)
         self._require_between_steps("saved")
         if self._lifecycle.communicator.first:
-            checkpoint.save(self._core, path)
+            checkpoint.save(self._core, path, frozen=frozen)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what :meth:`save` wrote, into optimizers built as they were then.
 
         Raises:
-            CheckpointError: The file is damaged, foreign or from another problem. Nothing changes.
+            CheckpointError: The file is damaged, foreign or from another problem, or a frozen
+                weight that it leaves out has other values. Nothing changes.
         """
         self._require_between_steps("loaded")
         if self._core.progress.fitting:

@@ -74,7 +74,7 @@ def test_plain_mindspore_sees_the_weights_alone(path):
     assert ms.load_param_into_net(target, ms.load_checkpoint(str(path))) == ([], [])
     np.testing.assert_array_equal(target.weight.asnumpy(), weights["weight"])
 
-    weights = {name: np.arange(6).reshape(2, 3).T.astype(name) for name in archive._WEIGHT_TYPES}
+    weights = {code: np.arange(6).reshape(2, 3).T.astype(code) for code in "?bhilBHILefd"}
     weights["scalar é"] = np.array(0.1)
     archive.write(path, weights, None)
     loaded = {name: p.asnumpy() for name, p in ms.load_checkpoint(str(path)).items()}
