@@ -14,6 +14,7 @@ from boat_ms._compat.builtin import Builtin, name_of, settings_of
 from boat_ms._rules.families import family_of
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method
+from boat_ms.optimizers import _wording as wording
 from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.tasks import Tasks
@@ -21,7 +22,7 @@ from boat_ms.tasks import Tasks
 #: Their schedules follow `current_iter`. PGDO's counts its own steps.
 _SCHEDULED = {"VSO", "MESO", "DM"}
 _OPTIONS = {
-    "inner_options": ("callbacks", "constraints", "batch_norm", "mode", "check", "seed"),
+    "inner_options": ("callbacks", "constraints", "prox", "batch_norm", "mode", "check", "seed"),
     "outer_options": ("callbacks", "constraints"),
 }
 
@@ -167,7 +168,8 @@ class Driver:
             outer.method, self._translated = self._method(), settings
         if self._given is not None or self.names & _SCHEDULED:
             outer.iteration = iteration
-        with self._chosen_only():
+        words = translation.WORDING if self._given is None else translation.WORDING_FOR_NATIVE
+        with self._chosen_only(), wording.using(words):
             yield outer.backward if self.holding else outer.step
         outer.skip_update()  # what is held is the user's to apply
 

@@ -89,11 +89,22 @@ SECTIONS: dict[str, Keys] = {
 #: A second spelling of a section's key.
 _SPELLINGS = {"updata_y_ahead": "update_y_ahead", "gap_lambda": "lambda"}
 
+#: What BOAT's first release called a key, and an operation.
+OLDER_KEYS = {"fo_op": "fo_gm", "gm_op": "dynamic_op", "na_op": "hyper_op"}
+_RENAMED = {"VSM": "VSO", "VFM": "VFO", "MESM": "MESO", "PGDM": "PGDO"}
+
 _OTHERS = (
+    *OLDER_KEYS.values(),
     *(f"{library}_{end}" for end in ("op", "ol") for library in ("fo", "gm", "na")),
     *(f"{level}_level_{part}" for level in ("lower", "upper") for part in ("model", "var", "opt")),
-    *("device", "gda_loss", "ll_opt"),
+    *("device", "cuda", "gda_loss", "ll_opt"),
 )
+
+
+def canonical(name: Any) -> str:
+    """An operation's present name, in capitals."""
+    folded = str(name).strip().upper()
+    return _RENAMED.get(folded, folded)
 
 
 def setting(config: Mapping[str, Any], key: str) -> Any:
@@ -103,8 +114,8 @@ def setting(config: Mapping[str, Any], key: str) -> Any:
 
 
 def raw_section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """An operation's sub-dict, under its name in any letter case."""
-    keys = [key for key in config if str(key).upper() == name.upper()]
+    """An operation's sub-dict, under its present or older name, in any letter case."""
+    keys = [key for key in config if canonical(key) == canonical(name)]
     if any(config[key] != config[keys[0]] for key in keys[1:]):
         raise BoatValueError(f"config has both {keys[0]!r} and {keys[1]!r}. Remove one.")
     return values.table(f"config[{keys[0]!r}]", config[keys[0]]) if keys else {}
@@ -132,11 +143,11 @@ def unknown(
 
     ``operations`` has the name of each known operation, and whether it is built in.
     """
-    names = {name.upper(): built_in for name, built_in in operations.items()}
-    extra = {key: value for key, value in config.items() if str(key).upper() not in names}
+    names = {canonical(name): built_in for name, built_in in operations.items()}
+    extra = {key: value for key, value in config.items() if canonical(key) not in names}
     yield from _unknown("config", extra, [*TOP, *_OTHERS, *operations])
     for key, given in config.items():
-        if names.get(name := str(key).upper()) and isinstance(given, Mapping):
+        if names.get(name := canonical(key)) and isinstance(given, Mapping):
             own = list(SECTIONS.get(name, ()))
             own += [_SPELLINGS[word] for word in own if word in _SPELLINGS]
             yield from _unknown(f"config[{key!r}]", given, own)

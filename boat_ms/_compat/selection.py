@@ -33,20 +33,25 @@ def known() -> dict[str, Any]:
 
 
 def listed(config: Mapping[str, Any], key: str) -> list[Any]:
-    """The names, or native methods, under ``key`` or its second spelling."""
-    other = key.replace("_op", "_ol")
-    first, second = (_as_list(word, config.get(word)) for word in (key, other))
-    if first and second and sorted(map(_folded, first)) != sorted(map(_folded, second)):
+    """The names, or native methods, under ``key`` or another spelling of it."""
+    other, older = key.replace("_op", "_ol"), keys.OLDER_KEYS[key]
+    first, second, third = (_as_list(word, config.get(word)) for word in (key, other, older))
+    if _disagree(first or second, third):
+        raise BoatValueError(
+            f"config[{key if first else other!r}] is {first or second}, but config[{older!r}], its "
+            f"older spelling, is {third}. Remove one."
+        )
+    if _disagree(first, second):
         warnings.warn(
             f"config[{other!r}] is ignored, since config[{key!r}] is set too, to {first}.",
             BoatWarning,
             stacklevel=2,
         )
-    return first or second
+    return first or second or third
 
 
-def _folded(name: Any) -> str:
-    return str(name).strip().upper()
+def _disagree(one: list[Any], other: list[Any]) -> bool:
+    return bool(one and other) and {*map(keys.canonical, one)} != {*map(keys.canonical, other)}
 
 
 def _as_list(key: str, value: Any) -> list[Any]:
@@ -58,7 +63,7 @@ def _as_list(key: str, value: Any) -> list[Any]:
 
 
 def mentions(config: Mapping[str, Any], key: str, name: str) -> bool:
-    return name in map(_folded, listed(config, key))
+    return name in map(keys.canonical, listed(config, key))
 
 
 def resolve(config: Mapping[str, Any], key: str, names: Sequence[Any] | None = None) -> list[Any]:
@@ -75,7 +80,8 @@ def resolve(config: Mapping[str, Any], key: str, names: Sequence[Any] | None = N
 
 def _named(config: Mapping[str, Any], key: str, name: str) -> Any:
     classes = known()
-    alike = [word for word in classes if word.upper() == _folded(name)]
+    alike = [word for word in classes if word.upper() == name.strip().upper()]
+    alike = alike or [word for word in classes if word == keys.canonical(name)]
     allowed = f"config[{key!r}] takes {', '.join(LIBRARIES[key])}"
     allowed += "." if key == "gm_op" else ", or a registered class."
     if name not in alike and len(alike) != 1:

@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from boat_ms import methods
 from boat_ms.methods import Method
+from boat_ms.optimizers._wording import Wording
 
 #: By operation: its settings, as `keys.SECTIONS` names them.
 Settings = Mapping[str, Mapping[str, Any]]
+
+#: For a native method that a configuration names, and whose own options it sets.
+WORDING_FOR_NATIVE = Wording(
+    converge="Raise config['lower_iters'] or the lower rate, or use RAD in config['na_op'].",
+    regularise="Add an L2 penalty to the lower loss, or raise config['lower_iters'].",
+    prox="set config['inner_options']['prox'] to `boat.L1(...)` or `boat.GroupLasso`",
+    reach="Read them in a loss, through its `upper_model` argument.",
+)
+WORDING = replace(
+    WORDING_FOR_NATIVE,
+    names={methods.Neumann: "NS"},
+    smaller_step="NS steps by the lower learning rate: give config['lower_level_opt'] a rate of "
+    "{step:.2g} or less, or use CG in config['na_op'].",
+)
 
 
 class Context(NamedTuple):

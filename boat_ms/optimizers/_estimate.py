@@ -13,7 +13,6 @@ import numpy as np
 
 from boat_ms._bilevel import step
 from boat_ms._bilevel.loss import Loss
-from boat_ms._engine.backends import as_numpy
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
@@ -22,6 +21,7 @@ from boat_ms.errors import BoatValueError, ConvergenceWarning, NonFiniteError
 from boat_ms.linalg import SolveInfo, Status
 from boat_ms.optimizers import _nonfinite as nonfinite
 from boat_ms.optimizers import _shapes, _suitability
+from boat_ms.optimizers import _wording as wording
 from boat_ms.optimizers._grouping import Group, groups
 from boat_ms.optimizers._level import require_trainable
 from boat_ms.optimizers._outer_level import Outcome, OuterLevel, Updated
@@ -203,19 +203,18 @@ def _judge_solves(outer: OuterLevel, figures: Figures, *, warn: bool) -> None:
     for i, stage in enumerate(outer.stages):
         if not math.isfinite(figures[i, "inner_loss"] + figures.get((i, "iterations"), math.nan)):
             continue
-        status, name = _STATUSES[int(figures[i, "status"])], type(stage.method).__name__
+        status, words = _STATUSES[int(figures[i, "status"])], wording.current()
         if status is Status.DIVERGED:
             top = figures[i, "curvature"]
             raise BoatValueError(
-                f"The linear solve of the outer method {name} grows instead of converging: the "
-                f"inner Hessian has an eigenvalue near {top:.3g}. Nothing was changed. Use "
-                f"step_size={1 / top:.2g} or less, or None to have it chosen."
+                f"The linear solve of the outer method {words.solver(stage.method)} grows instead "
+                f"of converging: the inner Hessian has an eigenvalue near {top:.3g}. Nothing was "
+                f"changed. {words.smaller_step.format(step=1 / top)}"
             )
         if warn and status in (Status.SINGULAR, Status.INDEFINITE):
             warnings.warn(
                 f"The inner Hessian is {status.value}, so the hypergradient of the outer method "
-                f"{name} is inexact; `result.solve` has the residual. Give the method `damping`, "
-                "add an L2 penalty to the inner loss, or take more inner steps.",
+                f"{words.solver(stage.method)} is inexact. {words.regularise}",
                 ConvergenceWarning,
                 stacklevel=4,
             )

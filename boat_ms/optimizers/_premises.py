@@ -14,6 +14,7 @@ from boat_ms._bilevel.objectives import Compiled
 from boat_ms.errors import BoatValueError, BoatWarning, ConvergenceWarning
 from boat_ms.methods import BoatGAFFO, Implicit, Reptile
 from boat_ms.methods._options import is_traceable, parts
+from boat_ms.optimizers import _wording as wording
 from boat_ms.optimizers._runner import Result, Stage
 
 # A warm-started solve converges over many outer steps, so it is judged over this many.
@@ -68,7 +69,7 @@ class Premises:
                     "kink",
                     f"The inner loss takes an absolute value or a norm of {kinked}. Gradient steps "
                     "never settle at its kink, so the hypergradient is unreliable. Take that term "
-                    "out, and give the InnerOptimizer `prox=boat.L1(...)` or `boat.GroupLasso`.",
+                    f"out, and {wording.current().prox}.",
                 )
         if unreached := _unreached(view, stages, result, oracles):
             self._warn(
@@ -96,12 +97,12 @@ class Premises:
             doubt = 4 * np.std(window) / _WINDOW**0.5 if len(window) == _WINDOW else math.inf
             spoiled = doubt < math.inf and abs(np.mean(window)) > 0.25 + doubt
         if spoiled:
+            words = wording.current()
             self._warn(
                 ("stationary", i),
                 f"The inner solve ends far from its minimum: reaching that would change the outer "
-                f"loss of {loss:.3g} by about {remaining:.3g}. {type(stage.method).__name__} "
-                "assumes the minimum, so its hypergradient is unreliable. Take more inner steps, "
-                "raise the inner learning rate, or use Unroll.",
+                f"loss of {loss:.3g} by about {remaining:.3g}. {words.solver(stage.method)} "
+                f"assumes the minimum, so its hypergradient is unreliable. {words.converge}",
                 ConvergenceWarning,
             )
 
@@ -117,8 +118,7 @@ def _require_reach(view: Any, stages: Sequence[Stage], result: Result) -> None:
     if not (_by_start_or_update(stages, result) or any(f.may_read_x() for f in bound)):
         raise BoatValueError(
             f"No outer parameter reaches either loss: {view.parameter_names} are not used, or only "
-            "where no gradient flows. Read them in a loss, through its `hyper` argument. To learn "
-            "a rate, pass `learning_rate=` to the InnerOptimizer."
+            f"where no gradient flows. {wording.current().reach}"
         )
 
 
