@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from mindspore import Tensor
 
 from boat_ms._bilevel import step
 from boat_ms._bilevel.state import InnerState, OuterState
-from boat_ms._engine.frontend.batch import FlatBatch
+from boat_ms._engine.frontend.batch import FlatBatch, take_apart
 from boat_ms._support import checks
 from boat_ms.distributed._communicator import ALONE
 from boat_ms.errors import BoatValueError
@@ -29,23 +29,32 @@ Writes = Sequence[tuple[Any, Any]]
 
 
 def solve(
-    level: InnerLevel, runner: Runner, batch: FlatBatch, steps: int | None, *, commit: bool
+    level: InnerLevel, runner: Runner, batch: FlatBatch, steps: int | None, *, commit: bool, later: Callable[[], Any] | None = None
 ) -> tuple[float, step.Solved]:
     """The loss after a solve, and the solve. With ``commit`` its steps count and fire callbacks."""
     stages, group = [Stage(level, level.link, Unroll())], Group([batch], batch, [0])
+    drawn: list[FlatBatch] = []
+
+    def draw() -> FlatBatch:
+        assert later is not None
+        drawn.append(take_apart(later()))
+        return drawn[-1]
+
     request = Request(
         step.adaptation,
         None,
         OuterState((None,)),
         commit=commit,
         steps=None if steps is None else checks.count("steps", steps),
+        next_batch=later and draw,
         communicator=level.lifecycle.communicator if commit else ALONE,
     )
     outputs = runner.run(stages, group, request).outputs
     if not np.isfinite(figures := outputs.figures.numpy()).all():
         nonfinite.inspect_parameters(level.lifecycle.view)
-        nonfinite.inspect_batches("training", [batch])
-        runner.run(stages, group, replace(request, commit=False, debug_nans=True))
+        nonfinite.inspect_batches("training", [batch, *drawn])
+        again = iter(drawn).__next__ if drawn else None
+        runner.run(stages, group, replace(request, commit=False, next_batch=again, debug_nans=True))
         raise nonfinite.error("the end of the inner solve", nonfinite.LOWER_RATE)
     return float(figures[0]), outputs.levels[0]
 

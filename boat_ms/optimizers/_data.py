@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import mindspore.dataset as ds
@@ -46,7 +46,7 @@ def check_data(name: str, data: Any) -> None:
     # A tuple of arrays is one batch far more often than it is several.
     bare = isinstance(data, tuple) and any(map(is_data, data))
     if bare or is_data(data) or isinstance(data, Mapping | Tasks | str):
-        raise BoatTypeError(f"`{name}` looks like one batch. `fit` takes several: pass `[batch]`.")
+        raise BoatTypeError(f"`{name}` looks like one batch. Pass several, or `[batch]`.")
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise BoatTypeError(
             f"`{name}` must be a mindspore.dataset pipeline or a list of batches, not {data!r}."
@@ -170,3 +170,20 @@ class Stream:
         if self._pipeline is None:
             self._pipeline = self.data.create_tuple_iterator(num_epochs=-1)
         return map(tuple, self._pipeline)
+
+
+def drawing(batches: Iterable[Any] | None) -> Callable[[], Any] | None:
+    """A function that gives the next of a user's ``later_batches``."""
+    if batches is None:
+        return None
+    check_data("later_batches", batches)
+    iterator = iter(batches.create_tuple_iterator() if isinstance(batches, ds.Dataset) else batches)
+
+    def draw() -> Any:
+        if (batch := next(iterator, _END)) is _END:
+            raise BoatValueError(
+                "`later_batches` ran out. Give one for each inner step after the first."
+            )
+        return batch if isinstance(batches, list | tuple) else owned(batch)
+
+    return draw

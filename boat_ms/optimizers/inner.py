@@ -26,6 +26,7 @@ from boat_ms.optimizers import _alone as alone
 from boat_ms.optimizers import _interrupts as interrupts
 from boat_ms.optimizers import _modes as modes
 from boat_ms.optimizers import _solvers as solvers
+from boat_ms.optimizers._data import drawing
 from boat_ms.optimizers._inner_level import InnerLevel
 from boat_ms.optimizers._level import Commit, Level, every_parameter
 from boat_ms.optimizers._runner import Runner
@@ -186,13 +187,15 @@ class InnerOptimizer(Level):
         return loss
 
     @contextlib.contextmanager
-    def adapted(self, batch: Any, *, steps: int | None = None) -> Iterator[Any]:
+    def adapted(self, batch: Any, *, steps: int | None = None, later_batches: Iterable[Any] | None = None) -> Iterator[Any]:
         """Give the model adapted to this batch for the length of a ``with`` block.
 
         Within it BatchNorm follows ``batch_norm``, as in the losses. Afterwards the parameters, the
-        statistics, the modes and the optimizer are as they were. No callback fires.
+        statistics, the modes and the optimizer are as they were. No callback fires. With
+        ``later_batches``, each step after the first takes the next of those.
         """
-        solved = alone.solve(self._core, self._runner, _one_task(batch), steps, commit=False)[1]
+        parts, later = _one_task(batch), drawing(later_batches)
+        solved = alone.solve(self._core, self._runner, parts, steps, commit=False, later=later)[1]
         every = self.model.get_parameters() if hasattr(self.model, "get_parameters") else ()
         # Predicting in training mode would move the running statistics.
         rest = Space([q for q in every if not q.requires_grad and q.dtype == ms.float32])

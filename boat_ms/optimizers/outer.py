@@ -25,6 +25,7 @@ from boat_ms.optimizers import _checkpoint as checkpoint
 from boat_ms.optimizers import _estimate as estimate
 from boat_ms.optimizers import _nonfinite as nonfinite
 from boat_ms.optimizers import _suitability as suitability
+from boat_ms.optimizers._data import drawing
 from boat_ms.optimizers._fit import Fit
 from boat_ms.optimizers._inner_level import InnerLevel
 from boat_ms.optimizers._level import Commit, Level, every_parameter
@@ -160,14 +161,18 @@ class OuterOptimizer(Level):
         self._step(train_batch, val_batch, None, results.append)
         return results[0]
 
-    def hypergradient(self, train_batch: Any, val_batch: Any) -> list[Tensor]:
+    def hypergradient(
+        self, train_batch: Any, val_batch: Any, *, later_batches: Iterable[Any] | None = None
+    ) -> list[Tensor]:
         """The gradient that :meth:`step` would apply, one Tensor for each outer parameter.
 
-        It changes nothing, and fires no callback.
+        It changes nothing, and fires no callback. With ``later_batches``, each inner step after
+        the first takes the next of those, as in a training run.
         """
         with self._lifecycle.communicator.together("the end of `hypergradient`"):
             batches = self._batches(train_batch, val_batch)
-            return estimate.compute(self._core, batches, commit=False).grads
+            later = drawing(later_batches)
+            return estimate.compute(self._core, batches, commit=False, next_batch=later).grads
 
     def evaluate(
         self,

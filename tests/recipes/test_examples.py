@@ -17,6 +17,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 # What each example must show even in its quick mode.
 CLAIMS = {
+    "attribution": lambda correlations: min(correlations.values()) > 0.95,
+    "weighted_lasso": lambda errors: errors["weighted Lasso"] < errors["LassoCV"],
+    "pretrain_finetune": lambda figures: (
+        figures["Mean weight of harmful samples"] < 0.2
+        and figures["Accuracy with learned weights"] > figures["Accuracy with equal weights"]
+    ),
     "maml_sinusoid": lambda errors: errors[1] < 3.0,  # predicting zero gives 4.25
     "maml_omniglot": lambda figures: figures["accuracy"] > 0.3,  # chance is 0.2
     "clean_fashion_mnist": lambda figures: min(figures.values()) > 0.8,
