@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.backends import Value, as_numpy
+from boat_ms._engine.backends.native import accuracy
 from boat_ms._engine.backends.native.backend import Native
 from boat_ms._engine.frontend import eager
 from boat_ms._engine.frontend.batch import FlatBatch, copied
@@ -30,6 +31,10 @@ from boat_ms._engine.transforms.selfcheck.comparison import (
 from boat_ms._engine.transforms.selfcheck.points import KEY
 from boat_ms._support import tree
 from boat_ms.errors import BoatError, SelfCheckError
+
+
+#: The relative error of stock kernels, whose long sums are coarser than rounding.
+_STOCK_ERROR = 1e-5
 
 
 class FrozenError(SelfCheckError):
@@ -162,11 +167,13 @@ def _disagreement(
         value = excess(ours[:1], theirs[:1], tolerance) - 1e-5
         return np.concatenate([value, excess(ours[1:], theirs[1:], tolerance)])
 
-    if ((found := gaps(ours)) > 0).any():
-        # Some stock kernels, such as tanh, are coarser than rounding. Then use the same ones.
+    estimates = rounding.allowances(program, args, ours, error=_STOCK_ERROR)
+    wrong = rounding.unexplained(gaps(ours), estimates)
+    if len(wrong) and accuracy.sharpened(program.outputs) is not program.outputs:
+        # Some stock kernels, such as tanh, are coarser still. Then use the same ones.
         with contextlib.suppress(RuntimeError):
-            found = np.minimum(found, gaps(run(program, args, Native(False, as_eager=True))))
-    return rounding.unexplained(found, rounding.allowances(program, args, ours)).tolist()
+            wrong = wrong[gaps(run(program, args, Native(False, as_eager=True)))[wrong] > 0]
+    return list(map(int, wrong))
 
 
 def _without(bprop: foreign.Bprop, output: Node) -> Node:

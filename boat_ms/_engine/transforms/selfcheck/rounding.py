@@ -22,8 +22,8 @@ from boat_ms.errors import BoatValueError
 
 _ROUNDING = {"Add", "Sub", "Mul", "RealDiv", "Pow", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sin"}
 _ROUNDING |= {"Cos", "Tanh", "Sigmoid", "Softplus", "Erf", "sum", "cumsum", "foreign"}
-#: The greatest relative errors that are made, in float32 and in shorter types.
-_FINE, _COARSE = 5e-7, 1e-3
+#: The greatest relative error that is made, in float32 and in shorter types.
+_FINE, _COARSE = 1e-6, 1e-3
 #: A difference of up to this many times the measured one may be rounding.
 _MARGIN, _SAMPLES = 4, 3
 
@@ -31,6 +31,7 @@ _MARGIN, _SAMPLES = 4, 3
 @dataclass(frozen=True)
 class _Perturbed(Interpreter):
     seed: int = 0
+    error: float = _FINE
     #: Whether products round their operands to ten bits.
     coarse_products: bool = False
 
@@ -39,7 +40,7 @@ class _Perturbed(Interpreter):
         if not (node.is_float and (product or node.op.name in _ROUNDING)):
             return function
         random = np.random.default_rng([self.seed, node.size])
-        reach = _COARSE if node.dtype.itemsize < 4 else _FINE
+        reach = _COARSE if node.dtype.itemsize < 4 else self.error
 
         def moved(x: Any, reach: float) -> Any:
             error = (uniform(np.shape(x), random) - 0.5) * (2 * reach)
@@ -71,11 +72,12 @@ def allowances(
     results: Arrays,
     limit: int | None = None,
     arrange: Callable[[Arrays], Arrays] = list,
+    error: float = _FINE,
 ) -> Iterator[np.ndarray]:
     """For each result, the distance that rounding explains. Each estimate costs one more run."""
     found, coarse = np.zeros(len(results)), _has_coarse_products()
     for seed in range(_SAMPLES):
-        backend = _Perturbed(seed=seed, coarse_products=coarse)
+        backend = _Perturbed(seed=seed, error=error, coarse_products=coarse)
         try:
             others = arrange(Executable(program, backend).run(args, limit))
         except BoatValueError:  # an index has been rounded out of range
