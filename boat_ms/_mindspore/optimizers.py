@@ -10,12 +10,30 @@ from mindspore import Parameter, Tensor, log, nn, ops
 
 from boat_ms._mindspore.releases import api
 
-__all__ = ["has_forward_hooks", "quiet", "registered_parameters", "sub_cells", "uncompiled"]
+__all__ = [
+    "COMPILER_MARKS",
+    "has_forward_hooks",
+    "quiet",
+    "registered_parameters",
+    "sub_cells",
+    "uncompiled",
+]
 
 # They call deprecated operators. The second line comes with each further parameter group, and
 # is a false alarm: an optimizer's tuple of gradients is not compiled in as a constant.
 _NOISE = ("is deprecated", "Constant value tensor are detected")
 _SWAPPING = threading.RLock()
+
+#: The attributes that MindSpore adds to a Cell when it first compiles or runs it.
+COMPILER_MARKS = frozenset(
+    {
+        "__compile_cell_hook__",
+        "__parse_method__",
+        "_mutable_flags",
+        "current_phase",
+        "sequence_modified",
+    }
+)
 
 
 def registered_parameters(cell: nn.Cell) -> dict[str, Parameter]:

@@ -47,7 +47,6 @@ class DifferentiableOptimizer:
         self.groups: list[list[int]] = family.groups
         counter = self._entry.counter
         self.start: int = int(getattr(optimizer, counter).item()) if counter else 0
-        self._step = self.start
         self._classic = isinstance(optimizer, nn.Optimizer)
         self._options = read_options(self._entry, optimizer, len(self.groups))
         self._rebuild(None)
@@ -72,18 +71,6 @@ class DifferentiableOptimizer:
             after, under = (eps, 0) if slot == "eps_after" else (0, eps)
             return [np.where(eps_after_root(a), after, under).astype(a.dtype) for a in arrays]
         return [np.array(p.asnumpy()) for p in getattr(self.stock, self._entry.slots[slot])]
-
-    def settings(self, step: int) -> dict[str, float | tuple[float, ...]]:
-        """Return the rule's ``h`` for the step after ``step`` finished ones.
-
-        Each value is a float, or with several groups a tuple of one float per group.
-        """
-        self.require_rates(step + 1)
-        self._step = step
-        factors = self._bound.factors(step)
-        if len(factors) == 1:
-            return dict(factors[0])
-        return {key: tuple(h[key] for h in factors) for key in factors[0]}
 
     def table(self, start: int, count: int) -> dict[str, np.ndarray]:
         """Return the rule's ``h``, ``"lr"`` first, for ``count`` steps after ``start`` others.
@@ -131,10 +118,10 @@ class DifferentiableOptimizer:
         Args:
             name: The setting.
             group: The group's number.
-            step: Where to read a schedule; by default, where ``settings`` last read it.
+            step: Where to read a schedule; by default, at ``start``.
         """
         self.refresh()
-        return self._settings.get(name, group, self._step if step is None else step)
+        return self._settings.get(name, group, self.start if step is None else step)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings and the rule's switches as plain values."""

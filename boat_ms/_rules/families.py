@@ -11,7 +11,7 @@ from mindspore.experimental import optim
 
 from boat_ms._mindspore.optimizers import registered_parameters
 from boat_ms._rules.schedules import Computed, Listed, Schedule, single
-from boat_ms._rules.source import assigned_names
+from boat_ms._rules.stock import stock_attributes
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
 
 __all__ = ["Classic", "Experimental", "Family", "Value", "family_of"]
@@ -189,10 +189,8 @@ class Classic(Family):
 def _shadowed(optimizer: Any, parameters: list[Parameter]) -> list[str]:
     own = {id(p) for p in parameters}
     names = [n for n, p in registered_parameters(optimizer).items() if id(p) in own]
-    used = assigned_names(type(optimizer), stock=True) | assigned_names(
-        type(optimizer), stock=False
-    )
-    return [name for name in names if name in used and name not in vars(optimizer)]
+    taken = stock_attributes(type(optimizer))
+    return [name for name in names if name in taken and name not in vars(optimizer)]
 
 
 def _name_taken(optimizer: Any, name: str) -> BoatValueError:

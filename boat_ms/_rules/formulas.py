@@ -1,6 +1,6 @@
 """The update formulas of MindSpore's optimizers.
 
-Each operator in an ``update`` is a kernel on every inner step. So a term exists only behind its
+Each operator in an ``update`` runs on every inner step. So a term exists only behind its
 switch, and whatever is the same for a whole group is worked out on the host in ``factors``.
 """
 

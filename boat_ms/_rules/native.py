@@ -15,21 +15,15 @@ from boat_ms._rules.families import Classic, Value, family_of
 from boat_ms._rules.overrides import step_with
 from boat_ms._rules.pure import PureUpdate, PureUpdates
 from boat_ms._rules.settings import Settings
-from boat_ms._rules.source import is_stock, own_words
 from boat_ms._rules.state import own_parameters, pack_attributes, unpack_attributes
+from boat_ms._rules.stock import is_stock
+from boat_ms._rules.trial import ignores
 from boat_ms.errors import BoatTypeError, BoatValueError, CheckpointError
 
 __all__ = ["NativeOptimizer"]
 
 # These have no CPU kernel, or one that silently changes nothing.
 _NOT_ON_CPU = ("mindspore.mint.", "mindspore.nn.optim.lamb", "mindspore.nn.optim.lars")
-
-# A `construct` of the user's that honours a setting must mention one of these.
-_READERS = {
-    "lr": {"get_lr", "learning_rate", "lr", "lrs"},
-    "momentum": {"momentum", "beta1", "betas"},
-    "weight_decay": {"weight_decay", "_decay_weight", "decay_weight", "get_weight_decay"},
-}
 
 
 class NativeOptimizer:
@@ -66,6 +60,7 @@ class NativeOptimizer:
         self._dtypes = [p.dtype for p in self.parameters]
         self._clashing: list[Parameter] | None = None
         self._uncompiled = False
+        self._honoured: set[str] = set()
         self._counter = optimizer.global_step if isinstance(self._family, Classic) else None
         self._pure: PureUpdates | None = None
         if set(self._dtypes) == {ms.float32} and not vars(optimizer).get("use_parallel"):
@@ -231,16 +226,17 @@ class NativeOptimizer:
             isinstance(c, nn.Optimizer | optim.Optimizer) for c in sub_cells(optimizer).values()
         ):
             reason = "it wraps another optimizer. Change the setting on that one"
-        elif not is_stock(author) and not own_words(cls) & (_READERS[name] | {"construct"}):
-            reason = "its construct never reads it"
         elif isinstance(optimizer, nn.AdaFactor) and (name != "lr" or optimizer.relative_step):
             reason = "only its lr can change, and only with relative_step=False"
         elif name == "lr" and isinstance(optimizer, nn.Rprop | optim.Rprop):
             reason = "it adapts its own step sizes, and takes the rate only as the first one"
         elif name == "momentum" and len(set(values)) > 1 and classic and not is_stock(author):
             reason = "it has one momentum for all groups. Set it for all of them"
+        elif not (is_stock(author) or name in self._honoured) and ignores(self._family, name):
+            reason = "its construct takes the same steps whatever the value"
         if reason:
             raise BoatValueError(f"The {name} of {self._title} cannot be set: {reason}.")
+        self._honoured.add(name)
 
     @contextmanager
     def _distinct_names(self) -> Iterator[None]:

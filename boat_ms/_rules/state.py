@@ -1,13 +1,14 @@
 """Finding all the state of an optimizer whose class may be the user's own."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from boat_ms._mindspore.optimizers import registered_parameters, sub_cells
-from boat_ms._rules.source import assigned_names, is_stock
+from boat_ms._rules.stock import own_attributes, stock_attributes
 from boat_ms.errors import CheckpointError
 
 __all__ = ["own_parameters", "pack_attributes", "unpack_attributes"]
@@ -49,15 +50,6 @@ class _Opaque(Exception):
     """A value is not plain data."""
 
 
-def _attribute_names(optimizer: nn.Cell) -> list[str]:
-    cls = type(optimizer)
-    if is_stock(cls):
-        return []
-    names = assigned_names(cls, stock=False) - assigned_names(cls, stock=True)
-    # `experimental.optim` offers subclasses the dict `state`.
-    return sorted(names | ({"state"} & vars(optimizer).keys()))
-
-
 def pack_attributes(optimizer: nn.Cell, parameters: Sequence[Parameter]) -> dict[str, Any]:
     """Return the state that a user's class keeps outside Parameters, such as a Python counter."""
     index = {id(p): n for n, p in enumerate(parameters)}
@@ -78,12 +70,9 @@ def pack_attributes(optimizer: nn.Cell, parameters: Sequence[Parameter]) -> dict
         raise _Opaque
 
     packed = {}
-    for name in _attribute_names(optimizer):
-        if name in vars(optimizer):
-            try:
-                packed[name] = pack(vars(optimizer)[name])
-            except _Opaque:
-                continue  # An operator, a function, or Parameters, which are saved by place.
+    for name in own_attributes(optimizer):
+        with suppress(_Opaque):  # An operator, a function, or Parameters, which are saved by place.
+            packed[name] = pack(vars(optimizer)[name])
     return packed
 
 
@@ -107,7 +96,9 @@ def unpack_attributes(
         }[kind]()
 
     message = f"The checkpoint does not hold the attributes of this {type(optimizer).__name__}."
-    if not isinstance(packed, Mapping) or not set(packed) <= set(_attribute_names(optimizer)):
+    if not isinstance(packed, Mapping) or any(
+        name != "state" and name in stock_attributes(type(optimizer)) for name in packed
+    ):
         raise CheckpointError(message)
     try:
         return {name: unpack(value) for name, value in packed.items()}

@@ -1,5 +1,6 @@
 """Driving stock optimizers: steps, settings and exact resume."""
 
+import collections
 import logging
 import pickle
 import subprocess
@@ -94,6 +95,15 @@ OPTIMIZERS = {
     "Lazy": Lazy,
 }
 
+WITHOUT_MOMENTUM = ("Adagrad", "Adadelta", "ASGD", "FTRL", "ProximalAdagrad")
+REFUSED = {
+    **{case: {"momentum"} for case in (*WITHOUT_MOMENTUM, "x-Adagrad", "x-Adadelta", "x-ASGD")},
+    **{case: {"momentum", "weight_decay"} for case in ("Averaging", "Lazy")},
+    "Rprop": {"lr", "momentum"},
+    "x-Rprop": {"lr", "momentum", "weight_decay"},
+    "AdaFactor": {"lr", "momentum", "weight_decay"},
+}
+
 
 def resumed(case, weights, state):
     stock = NativeOptimizer(OPTIMIZERS[case](parameters()))
@@ -151,17 +161,18 @@ def test_every_setting_takes_effect_or_is_refused(case, compiled_calls):
         return stock
 
     graphs = set(compiled_calls)
-    unchanged = run(stock, [2, 3])
+    unchanged, refused = run(stock, [2, 3]), set()
     for name in ("lr", "momentum", "weight_decay"):
         try:
             rewound().set(name, 0.4)
         except BoatValueError:
-            assert name == "momentum" or case.endswith(("Rprop", "AdaFactor", "Averaging", "Lazy"))
+            refused.add(name)
             continue
         assert stock.get(name) == 0.4
         assert np.any(run(stock, [2, 3]) != unchanged), name
     np.testing.assert_array_equal(run(rewound(), [2, 3]), unchanged)
     assert compiled_calls == graphs
+    assert refused == REFUSED.get(case, set())
 
 
 @pytest.mark.parametrize(
@@ -219,6 +230,67 @@ def test_each_group_can_have_its_own_momentum(make):
     first, second = (run_plainly(make(parameters(), m), range(3)) for m in (0.75, 0.25))
     expected = np.concatenate([first[:6], second[6:]])
     np.testing.assert_allclose(run(stock, range(3)), expected, rtol=1e-6, atol=1e-6)
+
+
+class OwnRate(nn.Optimizer):
+    """Reads a rate, but not the one that can be set."""
+
+    def __init__(self, params):
+        super().__init__(0.1, params)
+        self.lr = 0.1
+
+    def construct(self, grads):
+        self.reported = self.get_lr()
+        for p, g in zip(self.parameters, grads, strict=True):
+            ops.assign(p, p - self.lr * g + np.random.normal())
+
+
+class Patient(optim.Optimizer):
+    """Steps by sign at every fourth call, and keeps state where no checkpoint would look."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "momentum": 0.5, "calls": 0})
+        self.recent = collections.deque(maxlen=2)
+        self.noise = np.random.default_rng(0)
+
+    def construct(self, grads):
+        group = self.param_groups[0]
+        group["calls"] += 1
+        self.recent.append(grads)
+        if group["calls"] % 4 == 0:
+            for p, old, new in zip(self.parameters, *self.recent, strict=True):
+                direction = ops.sign(new + group["momentum"] * old) + self.noise.normal()
+                ops.assign(p, p - group["lr"] * direction)
+
+
+class Clipped(nn.Adam):
+    def construct(self, grads):
+        return super().construct(tuple(g.clip(-1, 1) for g in grads))
+
+
+def test_a_rate_that_is_read_to_no_effect_is_refused():
+    stock = NativeOptimizer(OwnRate(parameters()))
+    with pytest.raises(BoatValueError, match="whatever the value"):
+        stock.set("lr", 0.5)
+    assert stock.get("lr") == 0.1
+
+
+@pytest.mark.parametrize("cls", [Patient, Clipped, Averaging, Lazy])
+def test_finding_that_a_setting_is_honoured_leaves_no_trace(cls):
+    stock, untouched = (NativeOptimizer(cls(parameters())) for _ in range(2))
+    run(stock, [0])
+    for name in ("lr", "momentum") if cls in (Patient, Clipped) else ("lr",):
+        before = stock.get(name)
+        stock.set(name, 0.25)
+        stock.set(name, before)
+    np.testing.assert_array_equal(run(stock, range(1, 5)), run(untouched, range(5)))
+
+
+def test_a_subclass_saves_its_own_attributes_and_no_others():
+    stock, clipped = (NativeOptimizer(cls(parameters())) for cls in (Averaging, Clipped))
+    run(stock, [0]), run(clipped, [0])
+    assert set(stock.state_dict()["attributes"]) == {"count", "sums"}
+    assert not clipped.state_dict()["attributes"]
 
 
 def test_state_does_not_depend_on_the_parameters_names():

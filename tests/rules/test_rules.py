@@ -11,7 +11,14 @@ from support.stock_optimizers import CASES, RATES, flat, gradients, grouped, par
 
 from boat_ms._engine.transforms import xp
 from boat_ms._rules import DifferentiableOptimizer
+from boat_ms._rules.schedules import single
 from boat_ms.errors import BoatError, BoatTypeError, BoatValueError, BoatWarning, CheckpointError
+
+
+def factors(mirror, step):
+    """The rule's numbers for one step: a float each, or a tuple with one for each group."""
+    rows = {key: tuple(map(single, row.ravel())) for key, row in mirror.table(step, 1).items()}
+    return {key: row if len(row) > 1 else row[0] for key, row in rows.items()}
 
 
 class Run:
@@ -34,7 +41,7 @@ class Run:
         mirror.refresh()
         for slot in mirror.slots:
             self.state.setdefault(slot, xp.array(flat(mirror.initial(slot))))
-        h = {key: self.spread(value) for key, value in mirror.settings(self.count).items()}
+        h = {key: self.spread(value) for key, value in factors(mirror, self.count).items()}
         state = tuple(self.state[slot] for slot in mirror.slots)
         self.y, state = mirror.rule.update(self.y, xp.array(flat(grads)), state, h)
         self.state = dict(zip(mirror.slots, state, strict=True))
@@ -67,12 +74,12 @@ def test_mirror_gives_the_stock_iterates(case):
 @pytest.mark.parametrize("case", CASES)
 def test_settings_keep_their_contract(case):
     mirror = DifferentiableOptimizer(CASES[case](parameters()))
-    first, later = mirror.settings(0), mirror.settings(3)
+    first, later = factors(mirror, 0), factors(mirror, 3)
     assert {key for key in first if first[key] != later[key]} == mirror.varying()
     assert {type(value) for value in first.values()} == {tuple if mirror.groups[1:] else float}
     rule = mirror.rule
     mirror.set("lr", 0.375)
-    changed = mirror.settings(3)
+    changed = factors(mirror, 3)
     assert np.all(np.array(changed.pop("lr")) == 0.375)
     assert changed == {key: value for key, value in later.items() if key != "lr"}
     assert {mirror.rule} == {rule}
@@ -111,13 +118,13 @@ def test_an_option_that_mindspore_ignores_is_reported(case):
 
 def test_terms_are_dropped_until_they_are_used():
     mirror = DifferentiableOptimizer(nn.SGD(parameters()[:1], 0.1))
-    assert (mirror.settings(0), mirror.slots) == ({"lr": 0.1}, ())
+    assert (factors(mirror, 0), mirror.slots) == ({"lr": 0.1}, ())
     mirror.set("weight_decay", 0.2)
     mirror.set("momentum", 0.9)
     rule = mirror.rule
     mirror.set("weight_decay", 0)
     assert (mirror.rule, mirror.slots) == (rule, ("buffer",))
-    assert mirror.settings(0) == {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.0}
+    assert factors(mirror, 0) == {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.0}
 
 
 @pytest.mark.parametrize("cls", [nn.SGD, nn.AdamWeightDecay])
@@ -131,7 +138,7 @@ def test_groups_keep_the_users_order(cls):
     mirror.set("lr", 0.5, 1)
     mirror.set("momentum", 0.25, 0)
     mirror.refresh()
-    assert mirror.settings(0)["lr"] == (0.1, 0.5)
+    assert factors(mirror, 0)["lr"] == (0.1, 0.5)
     assert mirror.get("momentum", 0) == 0.25 != mirror.get("momentum", 1)
 
 
@@ -147,7 +154,7 @@ def test_refresh_follows_the_stock_optimizer():
     mirror.set("lr", 0.3)
     ops.assign(optimizer.learning_rate, ms.Tensor(0.1, ms.float32))
     mirror.refresh()
-    assert mirror.settings(0)["lr"] == 0.1
+    assert factors(mirror, 0)["lr"] == 0.1
 
     optimizer = optim.Adam(parameters(), 0.1)
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -156,7 +163,7 @@ def test_refresh_follows_the_stock_optimizer():
     scheduler.step()
     optimizer.param_groups[0]["eps"] = 0.125
     mirror.refresh()
-    assert (mirror.settings(0)["lr"], mirror.settings(0)["eps"]) == (0.25, 0.125)
+    assert (factors(mirror, 0)["lr"], factors(mirror, 0)["eps"]) == (0.25, 0.125)
     optimizer.param_groups[0]["lr"] = 0.75
     assert mirror.get("lr") == 0.75
 
@@ -167,12 +174,12 @@ def test_a_table_holds_the_settings_of_its_steps(case):
     mirror = DifferentiableOptimizer(CASES[case](parameters()))
     for start, count in [(0, 3), (2, 4), (2, 4), (5, 0)]:
         table = mirror.table(start, count)
-        assert list(table) == list(mirror.settings(0))
+        assert list(table) == list(factors(mirror, 0))
         for key, array in table.items():
             rows = (count,) * (key in mirror.varying())
             assert (array.shape, array.dtype) == ((*rows, len(mirror.groups)), np.float32)
             for n in range(count):
-                expected = np.float32(mirror.settings(start + n)[key])
+                expected = np.float32(factors(mirror, start + n)[key])
                 np.testing.assert_array_equal(array[n] if rows else array, expected)
     mirror.set("lr", 0.375)
     assert np.all(mirror.table(5, 0)["lr"] == 0.375)
@@ -197,7 +204,7 @@ def test_a_stock_schedule_read_in_blocks_has_its_own_values(schedule):
 
 def test_a_list_that_runs_out_says_so():
     mirror = DifferentiableOptimizer(nn.SGD(parameters(), [0.1, 0.2]))
-    assert mirror.settings(1)["lr"] == mirror.get("lr") == 0.2
+    assert factors(mirror, 1)["lr"] == mirror.get("lr", step=1) == 0.2
     with pytest.raises(BoatValueError, match="2 learning rates has run out"):
         mirror.require_rates(3)
     mirror.require_rates(2)
@@ -259,9 +266,9 @@ def test_state_dict_restores_settings_and_rule():
     mirror.set("momentum", 1 / 3, 1)
     mirror.set("lr", 1 / 7, 0)
     fresh.load_state_dict(json.loads(json.dumps(mirror.state_dict())))
-    assert (fresh.rule, fresh.settings(2)) == (mirror.rule, mirror.settings(2))
+    assert (fresh.rule, factors(fresh, 2)) == (mirror.rule, factors(mirror, 2))
     mirror.load_state_dict(untouched)
-    assert (mirror.rule, mirror.settings(2)) == (make().rule, make().settings(2))
+    assert (mirror.rule, factors(mirror, 2)) == (make().rule, factors(make(), 2))
 
 
 def test_a_foreign_state_changes_nothing():
