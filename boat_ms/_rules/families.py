@@ -189,7 +189,7 @@ class Classic(Family):
 def _shadowed(optimizer: Any, parameters: list[Parameter]) -> list[str]:
     own = {id(p) for p in parameters}
     names = [n for n, p in registered_parameters(optimizer).items() if id(p) in own]
-    taken = stock_attributes(type(optimizer))
+    taken = stock_attributes(optimizer)
     return [name for name in names if name in taken and name not in vars(optimizer)]
 
 

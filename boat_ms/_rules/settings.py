@@ -1,7 +1,7 @@
 """The learning rate, momentum and weight decay of each group, as the user has set them."""
 
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from mindspore import Tensor
 
 from boat_ms._rules.families import Family, Value
 from boat_ms._rules.schedules import Listed, Schedule
+from boat_ms._support import checks
 from boat_ms.errors import BoatError, BoatTypeError, BoatValueError, CheckpointError
 
 __all__ = ["Settings"]
@@ -137,9 +138,7 @@ class Settings:
 
     def _check_group(self, group: Any) -> int:
         count = len(self._family.groups)
-        if isinstance(group, bool) or not isinstance(group, Integral):
-            raise BoatTypeError(f"A parameter group is given by its number, not by {group!r}.")
-        if not 0 <= int(group) < count:
+        if checks.count("A parameter group's number", group) >= count:
             raise BoatValueError(
                 f"There is no parameter group {group}: {self._title} has {count}, counted from 0."
             )

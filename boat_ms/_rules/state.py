@@ -97,7 +97,7 @@ def unpack_attributes(
 
     message = f"The checkpoint does not hold the attributes of this {type(optimizer).__name__}."
     if not isinstance(packed, Mapping) or any(
-        name != "state" and name in stock_attributes(type(optimizer)) for name in packed
+        name != "state" and name in stock_attributes(optimizer) for name in packed
     ):
         raise CheckpointError(message)
     try:

@@ -17,9 +17,14 @@ def is_stock(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "mindspore"
 
 
+def stock_attributes(optimizer: nn.Cell) -> frozenset[str]:
+    """Return the attributes that MindSpore's part of its class sets, as seen on examples."""
+    cls: type = type(optimizer)
+    return _seen_on_examples(cls)
+
+
 @cache
-def stock_attributes(cls: type) -> frozenset[str]:
-    """Return the attributes that MindSpore's part of a class sets, as seen on examples of it."""
+def _seen_on_examples(cls: type) -> frozenset[str]:
     names = set(COMPILER_MARKS)
     for base in cls.__mro__:
         if is_stock(base) and issubclass(base, nn.Optimizer | optim.Optimizer):
@@ -34,7 +39,7 @@ def own_attributes(optimizer: nn.Cell) -> list[str]:
     if is_stock(type(optimizer)):
         return []
     # `experimental.optim` offers subclasses the dict `state`.
-    return sorted(vars(optimizer).keys() - (stock_attributes(type(optimizer)) - {"state"}))
+    return sorted(vars(optimizer).keys() - (stock_attributes(optimizer) - {"state"}))
 
 
 def _example(cls: type) -> Any:
