@@ -68,20 +68,17 @@ class Op:
 class Node(Operators):
     """The result of an operation. Make one through ``primitives``."""
 
-    __slots__ = ("__weakref__", "args", "dtype", "op", "params", "shape")
+    __slots__ = ("__weakref__", "args", "dtype", "op", "params", "shape", "size")
     op: Op
     args: tuple[Node, ...]
     params: tuple[Any, ...]
     shape: Shape
+    size: int
     dtype: np.dtype
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def is_float(self) -> bool:
@@ -108,14 +105,14 @@ def make(
     op: Op, args: Sequence[Node], params: tuple[Any, ...], shape: Sequence[int], dtype: Any
 ) -> Node:
     """The one node for this expression."""
-    shape, dtype = tuple(int(n) for n in shape), np.dtype(dtype)
+    shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
     # Ids, not nodes: the table must keep nothing alive, and a live node keeps its arguments.
     key = (op, tuple(map(id, args)), params, shape, dtype)
     node = _NODES.get(key)
     if node is None:
         node = _NODES[key] = Node()
         node.op, node.args, node.params = op, tuple(args), params
-        node.shape, node.dtype = shape, dtype
+        node.shape, node.size, node.dtype = shape, math.prod(shape), dtype
     return node
 
 
@@ -176,16 +173,22 @@ def ordered(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None)
     """Every node that the outputs need, each after its arguments; none from behind ``stop``."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen:
+    path: list[Node] = []
+    pending = [iter(outputs)]
+    while pending:
+        for node in pending[-1]:
+            if node in seen:
+                continue
             seen.add(node)
-            stack.append((node, True))
-            if stop is None or not stop(node):
-                stack.extend((arg, False) for arg in reversed(node.args) if arg not in seen)
+            if node.args and (stop is None or not stop(node)):
+                path.append(node)
+                pending.append(iter(node.args))
+                break
+            order.append(node)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -195,7 +198,7 @@ def inputs_of(outputs: Iterable[Node]) -> set[Node]:
 
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """The same operation on other arguments of the same shapes."""
-    if all(new is old for new, old in zip(args, node.args, strict=True)):
+    if tuple(args) == node.args:
         return node
     if node.op.build is None:
         return make(node.op, args, node.params, node.shape, node.dtype)

@@ -28,6 +28,28 @@ def transformed(outputs: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[
     return rewrite(outputs, {}, visit)
 
 
+def expanded(outputs: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """The graph with ``rule`` applied until it changes no node, in loops too."""
+    done: dict[Node, Node] = {}
+
+    def settled(roots: Sequence[Node]) -> tuple[Node, ...]:
+        for node in ordered(roots, done.__contains__):
+            if node in done:
+                continue
+            args = [done[arg] for arg in node.args]
+            if node.op is SCAN:
+                loop: Loop = node.params[0]
+                body = Program(loop.body.inputs, settled(loop.body.outputs))
+                new = make_scan(loop._replace(body=body), args)
+                done[node] = done[new] = new
+            else:
+                new = rule(node) if (rebuilt := rebuild(node, args)) is node else rebuilt
+                done[node] = node if new is node else settled([new])[0]
+        return tuple(done[node] for node in roots)
+
+    return settled(outputs)
+
+
 def decomposed(
     outputs: Sequence[Node], keep: Callable[[Node], bool] = lambda node: False
 ) -> tuple[Node, ...]:
@@ -36,10 +58,9 @@ def decomposed(
     def rule(node: Node) -> Node:
         if node.op.decompose is None or keep(node):
             return node
-        parts, given = node.op.decompose(*node.args, *node.params), {x: x for x in node.args}
-        return rewrite([parts], given, lambda part, args: rule(rebuild(part, args)))[0]
+        return node.op.decompose(*node.args, *node.params)
 
-    return transformed(outputs, rule)
+    return expanded(outputs, rule)
 
 
 def pruned(outputs: Sequence[Node]) -> tuple[Node, ...]:

@@ -6,7 +6,7 @@ import pickle
 from dataclasses import dataclass
 
 from boat_ms._engine.backends.base import Backend
-from boat_ms._engine.backends.c import encoding, windows
+from boat_ms._engine.backends.c import encoding, toolchain, windows
 from boat_ms._engine.backends.c.runner import Runner
 from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain, symbol, threads
 from boat_ms._engine.ir.digest import digest
@@ -29,6 +29,10 @@ class C(Backend):
         return windows.supports(node)
 
     def compile(self, program: Program) -> Runner:
+        with toolchain.NOTICE.if_slow():
+            return self._compile(program)
+
+    def _compile(self, program: Program) -> Runner:
         tools, name = self.toolchain, digest(program)
         key = name and cache.key("plan", tools.identity, name)
         stored = key and cache.get(key)

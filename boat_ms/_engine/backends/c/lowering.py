@@ -12,7 +12,7 @@ import numpy as np
 
 from boat_ms._engine.backends.c import host, views
 from boat_ms._engine.backends.c.nests import Expression, load, nest
-from boat_ms._engine.backends.c.operations import CHEAP, is_half
+from boat_ms._engine.backends.c.operations import CHEAP
 from boat_ms._engine.backends.c.steps import Contraction, Host, Nest, Repeat, Row, Step
 from boat_ms._engine.backends.c.views import Buffer, Runs, View
 from boat_ms._engine.backends.c.windows import ASSEMBLE, STRIDED
@@ -90,6 +90,8 @@ class _Scope:
 
     def _stays_lazy(self, node: Node) -> bool:
         value, readers = self._values[node], self._readers[node]
+        if elementwise.widens(node):
+            return True
         streams = sum(4 * view.extent > node.size > 1 for view in value.reads)
         if len(value.operations) >= _MOST_OPERATIONS or streams >= _MOST_STREAMS:
             return False
@@ -217,6 +219,8 @@ class _Scope:
         order, long = list(range(node.ndim)), [axis for axis, own in enumerate(axes) if own]
         for place, axis in zip(long, sorted(long, key=lambda a: -axes[a][-1][1]), strict=True):
             order[place] = axis
+        if not boxes and node.params[1]:
+            order = [*range(1, node.ndim), 0]
         strides = views.dense_strides(node.shape, order)
         whole = _dense(node, views.merged(zip(node.shape, strides, strict=True)))
         for part, box in zip(node.args, boxes or node.params[0], strict=True):
@@ -273,7 +277,7 @@ class _Scope:
         left, right, out = node.params
         # The product widens a factor in half precision itself, a block at a time.
         factors = list(node.args)
-        halves = [x for x in factors if x.op is elementwise.CAST and is_half(x.args[0].dtype)]
+        halves = [x for x in factors if elementwise.widens(x)]
         if halves:
             largest = max(halves, key=lambda x: x.size)
             factors[factors.index(largest)] = largest.args[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,19 +60,16 @@ def nest(
     leaders = _leaders(reads)
     if fixed:
         leaders.insert(len(leaders) if name == "scatter" else 0, runs)
-    order = _loop_order(sizes, leaders)
+    order = _loop_order(sizes, tuple(leaders))
     if not isinstance(target, View):
         kept = [a for a, stride in enumerate(views.strides_in(runs, sizes)) if stride]
         strides = views.dense_strides(sizes, [axis for axis in order if axis in kept])
         buffer = Buffer(math.prod(sizes[axis] for axis in kept), args[-1].dtype)
         target = View(buffer, views.merged(zip(sizes, strides, strict=True)))
-
-    def reordered(view: View) -> View:
-        strides = views.strides_in(view.runs, sizes)
-        return view._replace(runs=views.merged([(sizes[a], strides[a]) for a in order]))
-
-    same = order == sorted(order)
-    moved = {view: view if same else reordered(view) for view in (*reads, target)}
+    moved = {
+        view: View(view.buffer, views.permuted(view.runs, sizes, order), view.offset)
+        for view in (*reads, target)
+    }
     code: list[Operation] = []
     places: dict[Expression, int] = {}
 
@@ -97,10 +95,9 @@ def _leaders(reads: Sequence[View]) -> list[Runs]:
     return [runs for runs, _ in weights.most_common()]
 
 
-def _loop_order(sizes: Sequence[int], walks: Sequence[Runs]) -> list[int]:
+@functools.lru_cache(maxsize=4096)
+def _loop_order(sizes: tuple[int, ...], walks: tuple[Runs, ...]) -> tuple[int, ...]:
     """The axes from the outermost, by the strides of the first walk that moves along both."""
-    if len(sizes) < 2:
-        return list(range(len(sizes)))
     strides = [views.strides_in(runs, sizes) for runs in walks]
     order: list[int] = []
     for axis in range(len(sizes)):
@@ -113,4 +110,4 @@ def _loop_order(sizes: Sequence[int], walks: Sequence[Runs]) -> list[int]:
                 break
             at = i if gap else at
         order.insert(at, axis)
-    return order
+    return tuple(order)

@@ -88,7 +88,7 @@ def launches(step: Contraction, target: Target) -> list[Launch]:
 def _axes(walks: Sequence[Runs]) -> Index:
     sizes = views.nested(frozenset().union(*map(views.cuts, walks)))
     assert sizes is not None
-    strides = [views.strides_in(runs, sizes) if runs else [0] * len(sizes) for runs in walks]
+    strides = [views.strides_in(runs, sizes) if runs else (0,) * len(sizes) for runs in walks]
     return [_Axis(*axis) for axis in zip(sizes, *strides, strict=True)] or [_Axis(1, 0, 0, 0)]
 
 

@@ -23,8 +23,8 @@ def launches(group: Sequence[Nest], needed: Container[Buffer], lanes: int) -> li
     if not ends:
         return []
     operands = list(dict.fromkeys(x.view for x in code if x.view))
-    sizes = views.nested(frozenset().union(*[views.cuts(x.runs) for x in operands])) or []
-    sizes = [1] * (2 - len(sizes)) + sizes
+    sizes = views.nested(frozenset().union(*[views.cuts(x.runs) for x in operands])) or ()
+    sizes = (1,) * (2 - len(sizes)) + sizes
     strides = {view: views.strides_in(view.runs, sizes) for view in operands}
     totals = {x.view: x for x in ends if x.view and x.name != "store"}
     reduced = [n > 1 and any(not strides[x][a] for x in totals) for a, n in enumerate(sizes)]
@@ -109,7 +109,7 @@ class _Kernel:
     def __init__(
         self,
         code: Sequence[Operation],
-        strides: dict[View, list[int]],
+        strides: dict[View, tuple[int, ...]],
         tiles: tiling.Tiling,
         sizes: Sequence[int],
         lanes: int,

@@ -9,7 +9,7 @@ from boat_ms._engine.backends.c import windows
 from boat_ms._engine.backends.c.operations import is_half
 from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import FLOAT, Node, rebuild, rewrite
+from boat_ms._engine.ir.graph import FLOAT, Node, rebuild
 from boat_ms._engine.ir.primitives import indexing, reduction, structure
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
 from boat_ms._engine.ir.primitives.convolution import CONVOLUTIONS
@@ -22,16 +22,15 @@ _WORTH_NUMPY = 1 << 17
 
 
 def rewritten(outputs: Sequence[Node]) -> tuple[Node, ...]:
-    return passes.transformed(outputs, _rule)
+    return passes.expanded(outputs, _rule)
 
 
 def _rule(node: Node) -> Node:
     if node.op in _ADDING and is_half(node.dtype):
         args = [p.cast(x, FLOAT) if is_half(x.dtype) else x for x in node.args]
-        return p.cast(_rule(rebuild(node, args)), node.dtype)
+        return p.cast(rebuild(node, args), node.dtype)
     if node.op in windows.RULES:
-        parts, given = windows.RULES[node.op](node), {x: x for x in node.args}
-        return rewrite([parts], given, lambda part, args: _rule(rebuild(part, args)))[0]
+        return windows.RULES[node.op](node)
     if node.op is CONTRACT:
         return _contract(node)
     if node.op is reduction.ARGMAX:

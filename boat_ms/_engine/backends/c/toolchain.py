@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,6 @@ RUNTIME_FLAGS = [*_COMMON, "-O2", "-ffp-contract=fast", "-pthread"]
 RUNTIME = (("products.c",), ("threads.c", "machine.c", "functions.c"))
 #: Fewer characters of kernels are not worth another compiler process.
 _UNIT = 6000
-_PATIENCE = 5.0
 
 
 class CompilerError(BoatRuntimeError):
@@ -43,6 +43,30 @@ class Target(NamedTuple):
     lanes: int
     #: The most vectors across a product's tile.
     widest: int
+
+
+class Notice:
+    """Says that a compile is taking long, once."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._given = seconds, False
+
+    @contextlib.contextmanager
+    def if_slow(self) -> Iterator[None]:
+        timer = threading.Timer(self._seconds, self._give)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _give(self) -> None:
+        if not self._given:
+            self._given = True
+            print("boat_ms: compiling the step; later steps reuse it.", file=sys.stderr, flush=True)
+
+
+NOTICE = Notice(4)
 
 
 def threads() -> int:
@@ -117,8 +141,6 @@ class Toolchain:
         return key in self._libraries
 
     def _build(self, units: Sequence[str], flags: Sequence[str]) -> bytes:
-        notice = threading.Timer(_PATIENCE, _say_compiling)
-        notice.start()
         try:
             with tempfile.TemporaryDirectory(prefix="boat_ms_") as folder:
                 cache.check_private(Path(folder))
@@ -133,9 +155,7 @@ class Toolchain:
                 self._run([*flags, "-shared", *objects, "-o", str(library), "-lm"])
                 return library.read_bytes()
         except OSError as error:
-            raise CompilerError(f"the temporary folder cannot be used: {error}") from None
-        finally:
-            notice.cancel()
+            raise CompilerError(f"no library could be built in TMPDIR: {error}") from None
 
     def _run(self, arguments: Sequence[str]) -> str:
         try:
@@ -166,8 +186,3 @@ def _load(key: str, binary: bytes) -> ctypes.CDLL:
             return ctypes.CDLL(str(path))
     except OSError as error:
         raise CompilerError(f"compiled code cannot be loaded from TMPDIR: {error}") from None
-
-
-@functools.cache
-def _say_compiling() -> None:
-    print("boat_ms: compiling the step. Later steps reuse the result.", file=sys.stderr, flush=True)

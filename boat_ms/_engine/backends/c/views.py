@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,8 @@ import numpy as np
 
 #: Where the entries lie, in row-major order: (size, stride) of nested loops, the outermost first.
 Runs = tuple[tuple[int, int], ...]
+
+_memoized = functools.lru_cache(maxsize=4096)  # a network has few distinct walks
 
 
 @dataclass(eq=False)
@@ -57,12 +60,17 @@ class View(NamedTuple):
     @property
     def extent(self) -> int:
         """How many entries it shows, without the repeats of a broadcast."""
-        return math.prod([n for n, stride in self.runs if stride])
+        return _extent(self.runs)
 
     @property
     def is_whole(self) -> bool:
         """Whether it shows each entry of its buffer once."""
         return self.offset == 0 and self.extent == self.buffer.size and is_dense(self.runs)
+
+
+@_memoized
+def _extent(runs: Runs) -> int:
+    return math.prod(n for n, stride in runs if stride)
 
 
 def merged(runs: Iterable[tuple[int, int]]) -> Runs:
@@ -98,15 +106,19 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     return strides
 
 
+@_memoized
 def cuts(runs: Runs) -> frozenset[int]:
     """How many passes each loop makes in all. Loops that serve several walks must match these."""
     return frozenset(itertools.accumulate([n for n, _ in runs], int.__mul__, initial=1))
 
 
-def nested(points: Iterable[int]) -> list[int] | None:
+@_memoized
+def nested(points: frozenset[int]) -> tuple[int, ...] | None:
     """The sizes of loops with these cuts, if there are such loops."""
     pairs = list(itertools.pairwise(sorted(points)))
-    return None if any(high % low for low, high in pairs) else [high // low for low, high in pairs]
+    if any(high % low for low, high in pairs):
+        return None
+    return tuple(high // low for low, high in pairs)
 
 
 def by_axis(runs: Runs, shape: Sequence[int]) -> list[Runs] | None:
@@ -127,7 +139,8 @@ def by_axis(runs: Runs, shape: Sequence[int]) -> list[Runs] | None:
     return axes
 
 
-def strides_in(runs: Runs, sizes: Sequence[int]) -> list[int]:
+@_memoized
+def strides_in(runs: Runs, sizes: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a walk in loops that have all of its cuts."""
     strides, rest, left, stride = [], iter(runs), 1, 0
     for n in sizes:
@@ -135,7 +148,14 @@ def strides_in(runs: Runs, sizes: Sequence[int]) -> list[int]:
             left, stride = next(rest)
         left //= n
         strides.append(left * stride if n > 1 else 0)
-    return strides
+    return tuple(strides)
+
+
+@_memoized
+def permuted(runs: Runs, sizes: tuple[int, ...], order: tuple[int, ...]) -> Runs:
+    """The walk when loops of these sizes are nested in another order."""
+    strides = strides_in(runs, sizes)
+    return merged((sizes[axis], strides[axis]) for axis in order)
 
 
 def joined(axes: Iterable[Runs]) -> Runs:

@@ -17,7 +17,8 @@ from boat_ms._engine.ir.primitives.windows import Window
 #: A view. Its parameters are the start on each axis of the argument, and for each axis of the
 #: result, the axis of the argument that it walks and its step there.
 STRIDED = Op("strided")
-#: An array that its arguments fill. For each, the parameter has a start and a step on every axis.
+#: An array that its arguments fill. Its parameters are a start and a step on every axis for each
+#: of them, and whether the first axis must be the innermost in memory.
 ASSEMBLE = Op("assemble")
 
 #: Work on each channel by itself is unrolled over the taps, if they are no more than this.
@@ -44,18 +45,22 @@ def _view(x: Node, lines: Sequence[Line]) -> Node:
     return make(STRIDED, (x,), params, [axis[0] for axis in axes], x.dtype)
 
 
-def _assembled(parts: Sequence[tuple[Node, Sequence[int]]], steps: Shape, size: Shape) -> Node:
+def _assembled(
+    parts: Sequence[tuple[Node, Sequence[int]]], steps: Shape, size: Shape, depthwise: bool = False
+) -> Node:
     """Each part comes with its start on the spatial axes."""
     first = parts[0][0]
-    if len(parts) == 1:
+    if len(parts) == 1 and not depthwise:
         return first
     lead = first.shape[: -len(size)]
     boxes = [[*[(0, 1)] * len(lead), *zip(starts, steps, strict=True)] for _, starts in parts]
-    params = (tuple(map(tuple, boxes)),)
+    params = tuple(map(tuple, boxes)), depthwise
     return make(ASSEMBLE, [x for x, _ in parts], params, (*lead, *size), first.dtype)
 
 
-def _padded(x: Node, before: Sequence[int], after: Sequence[int], value: float) -> Node:
+def _padded(
+    x: Node, before: Sequence[int], after: Sequence[int], value: float, depthwise: bool
+) -> Node:
     lead, inner = x.shape[: -len(before)], x.shape[-len(before) :]
     size = tuple(b + n + max(a, 0) for b, n, a in zip(before, inner, after, strict=True))
     parts: list[tuple[Node, Sequence[int]]] = [(x, before)]
@@ -64,14 +69,14 @@ def _padded(x: Node, before: Sequence[int], after: Sequence[int], value: float) 
             shape = (*lead, *inner[:axis], stop - start, *size[axis + 1 :])
             corner = (*before[:axis], start, *[0] * (len(size) - axis - 1))
             parts += [(p.full(shape, value, x.dtype), corner)] * (stop > start)
-    return _assembled(parts, (1,) * len(size), size)
+    return _assembled(parts, (1,) * len(size), size, depthwise)
 
 
-def _patches(x: Node, window: Window, value: float = 0) -> Node:
+def _patches(x: Node, window: Window, value: float = 0, depthwise: bool = False) -> Node:
     """``[..., *out, *kernel]``."""
     axes = zip(window.out, window.stride, window.kernel, window.dilation, strict=True)
     lines = [(0, [(m, s), (k, d)]) for m, s, k, d in axes]
-    return _view(_padded(x, window.before, window.after, value), lines)
+    return _view(_padded(x, window.before, window.after, value, depthwise), lines)
 
 
 def _taps(patches: Node, rank: int) -> list[Node]:
@@ -79,10 +84,20 @@ def _taps(patches: Node, rank: int) -> list[Node]:
     return [_view(patches, [(k, []) for k in tap]) for tap in np.ndindex(patches.shape[-rank:])]
 
 
-def _correlated(patches: Node, w: Node) -> Node:
+def _is_depthwise(node: Node) -> bool:
+    """Whether a node is a convolution whose vectors run along its groups."""
+    if node.op not in convolution.CONVOLUTIONS:
+        return False
+    groups, outputs, channels = convolution.triple(node)[1].shape[:3]
+    return groups >= 4 and outputs == channels == 1
+
+
+def _correlated(patches: Node, w: Node, depthwise: bool) -> Node:
     """From ``[G, N, C, *out, *kernel]`` and ``[G, O, C, *kernel]``, with the channels last."""
     rank = w.ndim - 3
-    if w.shape[1:3] == (1, 1) and math.prod(w.shape[3:]) <= _UNROLLED:
+    if depthwise:
+        w = _padded(w, [0] * rank, [0] * rank, 0, depthwise)
+    if depthwise and math.prod(w.shape[3:]) <= _UNROLLED:
         weights = (p.reshape(tap, (-1, *[1] * (2 + rank))) for tap in _taps(w, rank))
         return functools.reduce(p.add, map(p.mul, _taps(patches, rank), weights))
     out, kernel = range(rank), range(rank, 2 * rank)
@@ -90,36 +105,42 @@ def _correlated(patches: Node, w: Node) -> Node:
     return p.move_axis(result, -1, 2)
 
 
-def _conv_weight(x: Node, y: Node, window: Window) -> Node:
+def _conv(node: Node) -> Node:
+    (x, w), depthwise = node.args, _is_depthwise(node)
+    return _correlated(_patches(x, node.params[0], 0, depthwise), w, depthwise)
+
+
+def _conv_weight(node: Node) -> Node:
+    (x, y), (window,) = node.args, node.params
     out, kernel = range(len(window.out)), range(len(window.out), 2 * len(window.out))
     labels = [*"gnc", *out, *kernel], [*"gno", *out], [*"goc", *kernel]
-    return p.contract(_patches(x, window), y, *labels)
+    return p.contract(_patches(x, window, 0, _is_depthwise(node)), y, *labels)
 
 
 def _by_phase(
-    window: Window,
+    node: Node,
     sources: Sequence[tuple[Node, float]],
     part: Callable[[list[Node], list[Line], Shape], Node],
-    like: Node,
 ) -> Node:
     """The transpose of reading windows. Positions a stride apart are read by the same taps.
 
     For each such phase, ``part`` gets the windows that read its positions, as patches of the
     ``sources`` padded with their values; the taps that do so; and the phase's first position.
     """
+    window: Window = node.params[0]
     phases, before, after = [], [], []
     for n, m, k, s, d, b in zip(*window, strict=True):
         taps = [[t for t in range(k) if (r + b - t * d) % s == 0] for r in range(min(s, n))]
         phases.append(list(enumerate(taps)))
         before.append(max(-((b - (k - 1) * d) // s), 0))
         after.append((n - 1 + b) // s + 1 - m)
-    padded = [_padded(x, before, after, value) for x, value in sources]
+    padded = [_padded(x, before, after, value, _is_depthwise(node)) for x, value in sources]
     parts = []
     for phase in itertools.product(*phases):
         starts = tuple(r for r, _ in phase)
         counts = [len(range(*x)) for x in zip(starts, window.size, window.stride, strict=True)]
         if not all(taps for _, taps in phase):
-            parts.append((p.full((*like.shape[: -len(counts)], *counts), 0, like.dtype), starts))
+            parts.append((p.full((*node.shape[: -len(counts)], *counts), 0, node.dtype), starts))
             continue
         lines: list[Line] = []
         chosen: list[Line] = []
@@ -135,9 +156,9 @@ def _conv_input(node: Node) -> Node:
     y, w = node.args
 
     def part(patches: list[Node], taps: list[Line], starts: Shape) -> Node:
-        return _correlated(patches[0], p.move_axis(_view(w, taps), 1, 2))
+        return _correlated(patches[0], p.move_axis(_view(w, taps), 1, 2), _is_depthwise(node))
 
-    return _by_phase(node.params[0], [(y, 0)], part, node)
+    return _by_phase(node, [(y, 0)], part)
 
 
 def _positions(table: np.ndarray, shape: Shape) -> Node:
@@ -171,13 +192,13 @@ def _unpool(node: Node) -> Node:
         shares = (p.where(p.equal(i, _positions(own, own.shape)), x, 0) for x, i in pairs)
         return functools.reduce(p.add, shares)
 
-    return _by_phase(window, [(y, 0), (at, -1)], part, node)
+    return _by_phase(node, [(y, 0), (at, -1)], part)
 
 
 RULES: dict[Op, Callable[[Node], Node]] = {
-    convolution.CONV: lambda x: _correlated(_patches(x.args[0], *x.params), x.args[1]),
+    convolution.CONV: _conv,
     convolution.CONV_INPUT: _conv_input,
-    convolution.CONV_WEIGHT: lambda x: _conv_weight(*x.args, *x.params),
+    convolution.CONV_WEIGHT: _conv_weight,
     pooling.POOL_ARGMAX: lambda x: _pool_argmax(*x.args, *x.params),
     pooling.POOL_TAKE: lambda x: _pool_take(*x.args, *x.params),
     pooling.UNPOOL: _unpool,

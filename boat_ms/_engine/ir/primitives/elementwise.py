@@ -46,6 +46,10 @@ def _common_dtype(args: Sequence[Operand]) -> np.dtype:
 
 def align(*args: Operand, floating: bool = False) -> list[Node]:
     """The arguments as nodes of one shape and one type."""
+    if len(args) == 2 and type(a := args[0]) is Node and type(b := args[1]) is Node:
+        aligned = a.kind == b.kind and (a.is_float or not floating)
+        if aligned:  # as it is whenever a graph is rebuilt
+            return [a, b]
     dtype = _common_dtype(args)
     if floating and not is_float(dtype):
         dtype = FLOAT

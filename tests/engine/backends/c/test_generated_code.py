@@ -10,10 +10,11 @@ from boat_ms._engine import backends
 from boat_ms._engine.backends import Executable
 from boat_ms._engine.backends.c import operations
 from boat_ms._engine.backends.c.backend import C
-from boat_ms._engine.ir import passes, scan
+from boat_ms._engine.ir import autodiff, passes, scan
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Program, placeholder
 from boat_ms._engine.ir.primitives import elementwise
+from boat_ms._engine.ir.primitives.windows import Window
 from boat_ms.errors import BoatValueError
 
 
@@ -96,9 +97,38 @@ def test_every_form_of_product(wide, dtype):
     compare(inputs, normal(inputs), outputs)
 
 
+#: Groups, channels and outputs in each; then the size, kernel, stride, dilation and padding.
+WINDOWS = [
+    (1, 3, 20, (9, 8), (3, 3), (1, 1), (1, 1), (1, 1)),
+    (2, 17, 5, (11, 7), (3, 2), (2, 3), (1, 1), (1, 0)),
+    (18, 1, 1, (9, 9), (3, 3), (2, 2), (1, 1), (1, 1)),
+    (5, 1, 1, (40,), (31,), (2,), (1,), (7,)),
+    (1, 4, 6, (7, 9, 4), (1, 3, 2), (2, 2, 1), (1, 2, 3), (0, 1, 1)),
+]
+
+
+def windowed(groups, channels, outputs, size, kernel, stride, dilation, before):
+    """Inputs, and a convolution and a max pooling of them with their gradients."""
+    axes = zip(size, kernel, stride, dilation, before, strict=True)
+    out = [(n + 2 * b - d * (k - 1) - 1) // s + 1 for n, k, s, d, b in axes]
+    window = Window.of(size, out, kernel, stride, dilation, before)
+    x = placeholder("x", (3, groups * channels, *size))
+    w = placeholder("w", (groups * outputs, channels, *kernel))
+    y, (pooled, positions) = p.convolve(x, w, window, groups), p.max_pool(x, window)
+    slopes = autodiff.gradient(p.total(y * y) + p.total(pooled * pooled), [x, w])
+    return (x, w), (y, pooled, positions, *slopes)
+
+
+@pytest.mark.parametrize("case", WINDOWS)
+def test_convolution_and_pooling(case):
+    inputs, outputs = windowed(*case)
+    compare(inputs, normal(inputs), outputs)
+
+
 def test_weights_in_half_precision_are_never_widened_whole(c):
     x, w = placeholder("x", (8, 512), "float16"), placeholder("w", (512, 512), "float16")
-    assert c.compile(Program((x, w), (p.matmul(x, w, transpose_b=True),))).plan.arena < w.size
+    there_and_back = p.matmul(p.matmul(x, w, transpose_b=True), w)
+    assert c.compile(Program((x, w), (there_and_back,))).plan.arena < w.size
 
 
 def test_a_chain_and_its_sum_are_one_kernel_that_stores_nothing_between(c):
@@ -119,6 +149,12 @@ def test_layers_of_any_number_and_size_share_kernels_and_memory(c):
     shallow, deep = network(2, 24), network(30, 100)
     assert shallow.kernels == deep.kernels
     assert deep.arena < 2.1 * 256 * 100 * 4
+
+
+def test_a_carry_is_updated_in_place(c):
+    x = placeholder("x", (100, 100))
+    (y,), _ = scan.scan(lambda _, y: ([y - 0.1 * p.tanh(y)], []), [x], 5)
+    assert c.compile(Program((x,), passes.pruned([y]))).plan.arena == 0
 
 
 def test_a_strided_view_is_read_in_its_own_order(c):
