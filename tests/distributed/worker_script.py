@@ -39,7 +39,7 @@ def val_loss(batch, hyper, model):
     return errors(batch, model).mean() + 0.01 * (hyper.x[:3] ** 2).sum()
 
 
-def build(method=None, *, loss=train_loss, callbacks=(), inner=(), **options):
+def build(method=None, *, loss=train_loss, callbacks=(), inner=(), seed=None, **options):
     random = np.random.default_rng(rank())  # the first worker's values must win
     model, hyper = Holder(w=0.3 * random.normal(size=3)), Holder(x=random.normal(size=1100))
     level = boat.InnerOptimizer(
@@ -49,6 +49,7 @@ def build(method=None, *, loss=train_loss, callbacks=(), inner=(), **options):
         steps=2,
         check=False,
         callbacks=inner,
+        seed=seed,
         parallel=DataParallel(**options),
     )
     stock = SGD(1.0, [hyper.x])
@@ -157,7 +158,9 @@ def resumable(folder, *callbacks):
         return train_loss((ops.dropout(batch[0], 0.2), *batch[1:]), hyper, model)
 
     saver = cb.Checkpointer(folder, every=1)
-    outer = build(loss=loss, seed=0, callbacks=[saver, cb.CSVLogger(folder / "log.csv"), *callbacks])
+    outer = build(
+        loss=loss, seed=0, callbacks=[saver, cb.CSVLogger(folder / "log.csv"), *callbacks]
+    )
     if saver.latest() is not None:
         outer.load(saver.latest())
     data = [TRAIN, (-TRAIN[0], *TRAIN[1:]), (TRAIN[0] / 2, *TRAIN[1:])]
