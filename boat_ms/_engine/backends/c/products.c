@@ -125,14 +125,15 @@ INLINE Floats read(const char *b, int64 type, int64 offset, int n) {
   return type == FLOAT16 ? from_float16(bits) : from_bfloat16(bits);
 }
 
+#define ZIPPED(l, start) (start + (l) / 2 + (l) % 2 * LANES)
+
 static __attribute__((noinline)) void transpose(Floats *square, float *to, int64 width) {
-  const v_int32 low = (IOTA >> 1) + (IOTA & 1) * LANES, high = low + LANES / 2;
   Floats x[LANES], y[LANES];
   UNROLLED(i, LANES) x[i] = square[i];
   UNROLLED(round, __builtin_ctz(LANES)) {
     UNROLLED(i, LANES / 2) {
-      y[2 * i] = SHUFFLE(x[i], x[i + LANES / 2], low);
-      y[2 * i + 1] = SHUFFLE(x[i], x[i + LANES / 2], high);
+      y[2 * i] = SHUFFLE(x[i], x[i + LANES / 2], ZIPPED, 0);
+      y[2 * i + 1] = SHUFFLE(x[i], x[i + LANES / 2], ZIPPED, LANES / 2);
     }
     UNROLLED(i, LANES) x[i] = y[i];
   }

@@ -227,7 +227,7 @@ class _Kernel:
         )
         lines = self._after[depth]
         for shift in range(self._lanes.bit_length() - 1 if across else 0):
-            lines.append(combine(f"SHUFFLE({total}, {total}, IOTA ^ {1 << shift})"))
+            lines.append(combine(f"SHUFFLE({total}, {total}, PARTNER, {1 << shift})"))
         lines.append(
             f"if (!first) {combine(operations.loaded(_read(address, step, x.dtype), x.dtype))}"
         )

@@ -36,13 +36,17 @@ typedef v_float32 Floats;
 #define SPLAT(T, x) ((T)(x) - (v_##T){0})
 #define EACH(T, n, value) ({ v_##T each = {0}; for (int l = 0; l < n; l++) each[l] = value; each; })
 
+/* F(l, k) for each lane l. */
+#define FOUR(F, k, l) F(l, k), F(l + 1, k), F(l + 2, k), F(l + 3, k)
 #if LANES == 16
-#define IOTA ((v_int32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#define BY_LANE(F, k) FOUR(F, k, 0), FOUR(F, k, 4), FOUR(F, k, 8), FOUR(F, k, 12)
 #elif LANES == 8
-#define IOTA ((v_int32){0, 1, 2, 3, 4, 5, 6, 7})
+#define BY_LANE(F, k) FOUR(F, k, 0), FOUR(F, k, 4)
 #else
-#define IOTA ((v_int32){0, 1, 2, 3})
+#define BY_LANE(F, k) FOUR(F, k, 0)
 #endif
+#define PARTNER(l, k) ((l) ^ (k))
+#define IOTA ((v_int32){BY_LANE(PARTNER, 0)})
 
 /* A truth value fills its lane with ones or zeros, as a comparison does. */
 #define TRUTH(comparison) ((v_uint32)CONVERT(int32, comparison))
@@ -51,13 +55,11 @@ typedef v_float32 Floats;
   (__typeof__(a))((chosen & (__typeof__(chosen))(a)) | (~chosen & (__typeof__(chosen))(b))); })
 #define SELECT(truth, a, b) BLEND(MASK_FOR(a, truth), a, b)
 
-/* Lane l of the result is lane at[l] of a and b, laid end to end. */
+/* Lane l of the result is lane F(l, k) of a and b, laid end to end. */
 #ifdef __clang__
-#define SHUFFLE(a, b, at) ({ __typeof__(a) mixed; _Pragma("unroll") \
-  for (int l = 0; l < LANES; l++) mixed[l] = (at)[l] < LANES ? (a)[(at)[l]] : (b)[(at)[l] - LANES]; \
-  mixed; })
+#define SHUFFLE(a, b, F, k) __builtin_shufflevector(a, b, BY_LANE(F, k))
 #else
-#define SHUFFLE(a, b, at) __builtin_shuffle(a, b, MASK_FOR(a, at))
+#define SHUFFLE(a, b, F, k) __builtin_shuffle(a, b, (__typeof__(a == a)){BY_LANE(F, k)})
 #endif
 
 /* Loads and stores touch the first n lanes only. The others read as zero. */
