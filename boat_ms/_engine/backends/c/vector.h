@@ -59,7 +59,7 @@ typedef v_float32 Floats;
 #ifdef __clang__
 #define SHUFFLE(a, b, F, k) __builtin_shufflevector(a, b, BY_LANE(F, k))
 #else
-#define SHUFFLE(a, b, F, k) __builtin_shuffle(a, b, (__typeof__(a == a)){BY_LANE(F, k)})
+#define SHUFFLE(a, b, F, k) __builtin_shuffle(a, b, MASK_FOR(a, ((v_int32){BY_LANE(F, k)})))
 #endif
 
 /* Loads and stores touch the first n lanes only. The others read as zero. */
