@@ -1,6 +1,16 @@
 """Gradient-based bilevel optimization on MindSpore."""
 
-from boat_ms import callbacks, datasets, diagnostics, distributed, linalg, methods, plots, recipes
+from boat_ms import (
+    callbacks,
+    datasets,
+    diagnostics,
+    distributed,
+    func,
+    linalg,
+    methods,
+    plots,
+    recipes,
+)
 from boat_ms._engine.frontend.sandbox import register_replacement
 from boat_ms._rules.proximal import L1, GroupLasso
 from boat_ms.boat_opt import Problem
@@ -85,6 +95,7 @@ __all__ = [
     "datasets",
     "diagnostics",
     "distributed",
+    "func",
     "get_registered_operation",
     "linalg",
     "methods",

@@ -4,7 +4,7 @@ It is used for first derivatives only: its second derivatives are silently wrong
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ __all__ = [
     "backward",
     "custom",
     "custom_bprops",
+    "custom_functions",
     "is_leaf",
     "is_recording",
     "is_tracked",
@@ -124,6 +125,14 @@ def custom(
     return _Custom.apply(function, rule, *inputs) if is_recording() else function(*inputs)
 
 
+def custom_functions(codes: Container[Any]) -> list[str]:
+    """The names of the tape's custom functions whose forward code is among these."""
+    kinds = [ms._Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [kind.__name__ for kind in kinds if getattr(kind.forward, "__code__", None) in codes]
+
+
 class _Bprop(ms._Function):
     """A Cell's own ``bprop`` as a step on the tape."""
 
@@ -192,7 +201,7 @@ class _Seal(ms._Function):
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise BoatRuntimeError(
             "This differentiates a result of grad_unused_zero again. That is an eager second "
-            "derivative, which MindSpore gets silently wrong. For a hypergradient use "
+            "derivative, which MindSpore gets silently wrong. Take it with boat_ms.func, or use "
             "boat_ms.OuterOptimizer; to treat the gradients as constants, pass them through "
             "stop_grads first."
         )

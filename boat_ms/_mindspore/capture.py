@@ -13,9 +13,9 @@ from typing import Any
 from mindspore import Tensor, ops
 from mindspore._c_expression import TraceRecorder
 from mindspore.common.recompute import _RecomputeCell
-from mindspore.ops.composite.base import GradOperation, _Grad
 from mindspore.ops.operations._inner_ops import CellBackwardHook
 
+from boat_ms._mindspore import compiler
 from boat_ms._mindspore.releases import (
     END_GRAPH_OPTIONS,
     JitContext,
@@ -29,9 +29,6 @@ Observer = Callable[[str, Any, tuple[Any, ...], Any], None]
 
 #: The Tensor methods through which values reach the host. The others all call one of these.
 HOST_READS = ("asnumpy", "item", "_item", "tolist")
-
-#: Every eager gradient, such as ``ms.grad``'s, passes through one of these when it is taken.
-GRADIENTS = ((GradOperation, "__call__"), (_Grad, "__call__"))
 
 #: Operations that give back their argument, and call a function in the backward pass.
 GRADIENT_HOOKS = (CellBackwardHook, ops.HookBackward, ops.InsertGradientOf)
@@ -47,17 +44,43 @@ _NOWHERE = ([__file__], [1])
 _ABSENT = object()
 
 
+class _Thread(threading.local):
+    #: How many `suspended` blocks it is in. Patches hold only at the level where they were made.
+    level = 0
+
+
+_thread = _Thread()
+
+
+class Current(threading.local):
+    """A value for the length of a block, which other threads and `suspended` blocks do not see."""
+
+    _held: tuple[int, Any] = (0, None)
+
+    def get(self) -> Any:
+        level, value = self._held
+        return value if level == _thread.level else None
+
+    @contextlib.contextmanager
+    def set(self, value: Any) -> Iterator[None]:
+        before, self._held = self._held, (_thread.level, value)
+        try:
+            yield
+        finally:
+            self._held = before
+
+
 class _Context(JitContext):
     """MindSpore has one context for all threads. This one is false in all but the observed one."""
 
     def __init__(self, observe: Observer | None) -> None:
         super().__init__()
         self.observe: Any = observe
-        self._thread = observe and threading.get_ident()
+        self._place = observe and (threading.get_ident(), _thread.level)
         self._last: tuple[Any, Any] = (None, None)
 
     def __bool__(self) -> bool:
-        return threading.get_ident() == self._thread
+        return (threading.get_ident(), _thread.level) == self._place
 
     def run_op(self, prim: Any, prim_res: Any, *args: Any) -> Any:
         # Many primitives report twice, from C++ and then from Python.
@@ -105,7 +128,7 @@ def observing(observe: Observer) -> Iterator[None]:
 @contextlib.contextmanager
 def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[None]:
     """Replace methods, for this thread, by ``patch(original, self, *args, **kwargs)``."""
-    thread = threading.get_ident()
+    thread, level = threading.get_ident(), _thread.level
 
     def wrap(original: Any, patch: Callable[..., Any]) -> Any:
         if isinstance(original, property):
@@ -114,7 +137,7 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
             return property(wrap(original.__get__, patch), original.__set__)
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
+            if threading.get_ident() != thread or _thread.level != level:
                 return original(*args, **kwargs)
             return patch(original, *args, **kwargs)
 
@@ -134,6 +157,29 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
             setattr(owner, name, staticmethod(method) if static else method)
             stack.callback(undo, owner, name, before)
         yield
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """A block that runs as it would outside any trace: unobserved and unpatched."""
+    _thread.level += 1
+    try:
+        with compiler.environment("MS_JIT", "1"):
+            yield
+    finally:
+        _thread.level -= 1
+
+
+def stand_in(parameter: Any, value: Tensor) -> Tensor:
+    """A copy of a Tensor with what a Cell asks of its Parameters."""
+    copy = ops.deepcopy(value)
+    vars(copy).update(inited_param=None, name=parameter.name, requires_grad=parameter.requires_grad)
+    return copy
+
+
+def parameter_tables(cell: Any) -> list[dict[str, Any]]:
+    """The live tables in which a Cell holds Parameters, alone or in containers."""
+    return [cell._params, cell._params_list, vars(cell)]
 
 
 def members(cell: Any) -> list[dict[Any, Any]]:

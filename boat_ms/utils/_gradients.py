@@ -1,4 +1,4 @@
-"""Eager first derivatives that are right or refused, never silently zero."""
+"""Gradients that are right or refused: on the eager tape or, inside a trace, by the engine."""
 
 import inspect
 import math
@@ -10,6 +10,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from boat_ms._engine.frontend import tracer
+from boat_ms._engine.transforms.nested import tape
 from boat_ms._mindspore import autograd, compiler, releases, saved_values
 from boat_ms.errors import BoatError, BoatRuntimeError, BoatTypeError, BoatValueError
 from boat_ms.utils._checks import matching, tensor_list
@@ -68,7 +70,7 @@ def _require_unbroken_recording() -> None:
         raise BoatRuntimeError(
             "ms.grad or ms.value_and_grad ran while gradients were being recorded, which ends "
             "the recording and would lose terms. Call it before or after; for a second "
-            "derivative use boat_ms.OuterOptimizer."
+            "derivative use boat_ms.func."
         )
 
 
@@ -102,6 +104,10 @@ def record_grad(*tensors: Tensor) -> Iterator[None]:
                 f"Parameter {tensor.name!r} is frozen, so it cannot be recorded. Unfreeze it with "
                 "require_model_grad, or give grad_unused_zero a function."
             )
+    if tracer.current() is not None:
+        tape.watch(watched)
+        yield
+        return
     track(watched)
     # Compiled code would escape the copying.
     with _recording(), saved_values.copying(), compiler.environment("MS_JIT", "0"):
@@ -115,8 +121,9 @@ def grad_unused_zero(
 ) -> list[Tensor]:
     """First derivatives of ``output``, with zeros for the inputs it does not use.
 
-    No ``.grad`` changes. Differentiating a result again raises, because MindSpore's eager second
-    derivatives are silently wrong; :func:`stop_grads` turns results into constants.
+    No ``.grad`` changes. Inside a loss or a transform of :mod:`boat_ms.func`, the results can be
+    differentiated again. Elsewhere that raises, because MindSpore's eager second derivatives are
+    silently wrong; :func:`stop_grads` turns results into constants.
 
     Args:
         output: A Tensor computed inside :func:`record_grad`, or a function that computes one.
@@ -130,8 +137,8 @@ def grad_unused_zero(
         A list with one gradient for each input.
 
     Raises:
-        BoatRuntimeError: If the output or an input was not recorded, for a second derivative,
-            or in ``GRAPH_MODE``.
+        BoatRuntimeError: If the output or an input was not recorded, for an eager second
+            derivative, or in ``GRAPH_MODE``.
         BoatValueError: If ``grad_outputs`` does not match the output.
 
     Example:
@@ -144,8 +151,23 @@ def grad_unused_zero(
     _require_unbroken_recording()
     tensors = _floating_tensors(inputs, "inputs")
     if isinstance(output, Tensor) or not callable(output):
-        return _grad_of_recorded(tensor_list(output, "output"), tensors, grad_outputs)
+        of_outputs = _grad_of_recorded if tracer.current() is None else _grad_of_traced
+        return of_outputs(tensor_list(output, "output"), tensors, grad_outputs)
+    if tracer.current() is not None:
+        return tape.of_function(
+            output,
+            _arguments(output, tensors),
+            tensors,
+            lambda result: _seeds(tensor_list(result, "The function's result"), grad_outputs),
+        )
     return _grad_of_function(output, tensors, grad_outputs)
+
+
+def _grad_of_traced(outputs: list[Tensor], inputs: list[Tensor], grad_outputs: Any) -> list[Tensor]:
+    for index, tensor in enumerate(inputs):
+        if not tape.is_watched(tensor):
+            raise _not_followed_error(index)
+    return tape.of_outputs(outputs, inputs, _seeds(outputs, grad_outputs))
 
 
 def _grad_of_recorded(

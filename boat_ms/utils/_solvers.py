@@ -6,8 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mindspore import Parameter, Tensor
+from mindspore import Parameter, Tensor, ops
 
+from boat_ms import linalg
+from boat_ms._engine.transforms import lazy
+from boat_ms._engine.transforms.function import Transformed, next_key
+from boat_ms._engine.transforms.nested.derivatives import hessian_product
 from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError, ConvergenceWarning
 from boat_ms.utils._checks import matching, tensor_list
@@ -136,12 +140,6 @@ def _implicit(
 
 
 def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_Linear, _Linear]:
-    # The engine is built on this package, so it is imported late.
-    from boat_ms._bilevel.loss import Key, Loss
-    from boat_ms._engine.frontend.batch import take_apart
-    from boat_ms._engine.transforms import lazy
-    from boat_ms._engine.transforms.space import Space
-
     if isinstance(loss, Tensor) or not callable(loss):
         raise BoatTypeError(
             "lower_loss must be a function without arguments, such as `lambda: loss(batch)`: a "
@@ -149,28 +147,22 @@ def _second_derivatives(loss: Any, x: list[Tensor], y: list[Tensor]) -> tuple[_L
         )
     if not all(isinstance(tensor, Parameter) for tensor in (*x, *y)):
         raise BoatTypeError("Without fp_map, params and hparams must be Parameters.")
-    upper, lower = Space(x), Space(y)
-    with lazy.session(compiled=True):
-        f = Loss(lambda *_: loss(), None, None, upper, lower, "the lower loss").bind(
-            take_apart(None), Key((0,))
-        )
+    key = next_key()  # every product sees the same dropout masks
 
-    def product(oracle: str, space: Space) -> _Linear:
-        def apply(v: list[Tensor]) -> list[Tensor]:
-            with lazy.session(compiled=True):
-                return space.tensors(f.evaluate(oracle, upper.read(), lower.read(), lower.join(v)))
+    def product(rule: Callable[..., Any], *weights: Any) -> _Linear:
+        compiled = Transformed(rule, loss, *weights)
+        return lambda v: compiled.bind([v], {}, key).results()
 
-        return apply
+    return product(hessian_product, tuple(y)), product(_mixed_product, tuple(y), tuple(x))
 
-    return product("hvp", lower), product("cross", upper)
+
+def _mixed_product(loss: Any, y: Any, x: Any, v: list[Tensor]) -> Any:
+    return hessian_product(loss, (*y, *x), [*v, *map(ops.zeros_like, x)])[len(y) :]
 
 
 def _solve(
     solver: str, linear: _Linear, b: list[Tensor], steps: int, tol: float, **options: Any
 ) -> list[Tensor]:
-    from boat_ms import linalg
-    from boat_ms._engine.transforms import lazy
-
     steps, tol = checks.count("The number of steps", steps), checks.number("tol", tol)
 
     def like_b(vector: Any) -> list[Tensor]:

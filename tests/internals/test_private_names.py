@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._mindspore import capture, compiler, releases
+from boat_ms._mindspore import capture, compiler, releases, transforms
 
 NAMES = [
     ("mindspore._c_expression", "TraceRecorder.get_instance"),
@@ -90,7 +90,7 @@ def test_no_grad_blocks_are_seen():
 @pytest.mark.parametrize("grad", [ms.grad, ms.value_and_grad, ops.GradOperation()])
 def test_every_eager_gradient_passes_a_listed_method(grad):
     slope = grad(ops.square)
-    refusals = dict.fromkeys(capture.GRADIENTS, lambda *args: 1 / 0)
+    refusals = {(op, "__call__"): lambda *args: 1 / 0 for op in transforms.GRADIENTS}
     with pytest.raises(ZeroDivisionError), capture.patched(refusals):
         slope(Tensor(1.0))
 

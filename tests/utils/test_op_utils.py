@@ -8,6 +8,8 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.experimental import optim
 from numpy.testing import assert_allclose, assert_array_equal
 
+from boat_ms import op_utils
+from boat_ms._engine.backends import Executable
 from boat_ms._mindspore import autograd
 from boat_ms._mindspore.affine import built_without_affine
 from boat_ms.errors import BoatError, BoatRuntimeError, BoatTypeError, BoatValueError
@@ -555,3 +557,25 @@ class TestFreezing:
         )
         run = subprocess.run([sys.executable, "-O", "-c", script], capture_output=True, text=True)
         assert run.stdout.splitlines() == ["False True"] * 2, run.stderr
+
+
+def test_list_arithmetic_compiles():
+    @ms.jit
+    def compiled(a, b):
+        joined = op_utils.cat_list_to_tensor([a, b])
+        return joined, op_utils.list_tensor_norm([a, b]), op_utils.list_tensor_matmul([a], (a,))
+
+    assert [x.tolist() for x in compiled(Tensor([3.0]), Tensor([[4.0]]))] == [[3, 4], 5, 9]
+
+
+def test_implicit_hypergradients_compile_once():
+    x, y = ms.Parameter([1.0], name="x"), ms.Parameter([3.0], name="y")
+
+    def hypergradient(batch):
+        upper, lower = lambda: (y * y).sum(), lambda: ((y - batch * x) ** 2).sum()
+        return float(op_utils.conjugate_gradient([y], [x], upper, lower, 3)[0])
+
+    assert hypergradient(Tensor([3.0])) == pytest.approx(18)
+    before = Executable.compilations
+    assert hypergradient(Tensor([2.0])) == pytest.approx(12)
+    assert Executable.compilations == before

@@ -26,7 +26,8 @@ class Origin(Enum):
 
 
 _SINKS = {"importlib", "_frozen_importlib", "logging", "warnings", "tqdm", "asttokens"}
-_TRUSTED = ("mindspore.", "numpy.", "boat_ms._engine.", "boat_ms._mindspore.", "boat_ms._support.")
+_OURS = ("_engine", "_mindspore", "_support", "func", "utils")
+_TRUSTED = ("mindspore.", "numpy.", *(f"boat_ms.{part}." for part in _OURS))
 #: Modules whose C functions depend on their arguments alone, but for the exceptions below.
 _PURE = {
     *("builtins", "math", "cmath", "itertools", "collections", "re", "types", "unicodedata"),
@@ -35,7 +36,7 @@ _PURE = {
 }
 _IMPURE_CALLS = {"open", "input", "eval", "exec", "globals", "fromfile", "__import__"}
 _PURE_CALLS = {"_getframe", "exc_info", "intern", "fspath", "get_ident", "text_encoding"}
-_PURE_CALLS |= {"allocate_lock", "acquire", "release", "__enter__", "__exit__"}
+_PURE_CALLS |= {"getrecursionlimit", "allocate_lock", "acquire", "release", "__enter__", "__exit__"}
 _FILE_READERS = {"load", "loadtxt", "genfromtxt", "load_checkpoint"}
 _SINK_CALLS = {"print", "write", "flush", "breakpoint"}
 _REFLECTION = {name: getattr(builtins, name) for name in ("getattr", "hasattr", "vars")}

@@ -299,6 +299,9 @@ class Reach:
             name, names = self._cell(value), names | _options(kind)
         elif isinstance(value, ops.Primitive):
             names = names | value.attrs.keys()
+        elif _is_trusted(kind) and callable(value):  # a wrapper, such as a transform
+            held = getattr(value, "__dict__", {}).items()
+            names = names | {key for key, x in held if callable(x) or isinstance(x, tuple)}
         elif isinstance(value, _GETTERS) and not self._reflective:
             self._give_up(f"{name} reads attributes by their names")
         elif _is_opaque(kind) and not isinstance(value, _GETTERS):

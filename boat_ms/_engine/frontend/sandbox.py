@@ -26,6 +26,7 @@ Step = Callable[..., tuple[Sequence[Tensor], Tensor]]
 _SUBSTITUTES: dict[tuple[type, str], Substitute] = {}
 _REPLACEMENTS: dict[type, Callable[..., Any]] = {}
 _LOCK = threading.RLock()
+_ACTIVE = capture.Current()
 
 
 def substitutes(*owners: Any, method: str = "__call__") -> Callable[[Substitute], Substitute]:
@@ -77,6 +78,10 @@ def register_replacement(layer: type, replacement: Callable[..., Any] | None) ->
         _REPLACEMENTS[layer] = replacement
     else:
         raise BoatTypeError(f"`replacement` must be a function or None, not {replacement!r}.")
+
+
+def is_active() -> bool:
+    return _ACTIVE.get() is not None
 
 
 def replacements() -> tuple[Any, ...]:
@@ -178,6 +183,7 @@ class Sandbox:
             plain = compiler.environment("MS_JIT", "0")
             with (
                 _LOCK,
+                _ACTIVE.set(self),
                 guards.running_a_loss(),
                 plain,
                 autograd.recording(False),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +18,12 @@ from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.hooks import require_observer
 from boat_ms._engine.frontend.loops import traced_recompute, traced_scan
 from boat_ms._engine.frontend.sandbox import Sandbox, write_error
-from boat_ms._engine.frontend.tracer import Step, Tracer
+from boat_ms._engine.frontend.tracer import Site, Step, Tracer
 from boat_ms._engine.ir import foreign, passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Program, fresh, inputs_of, placeholder, rewrite
 from boat_ms._engine.ir.random import Draw
-from boat_ms._mindspore import autograd, capture, dtypes
+from boat_ms._mindspore import autograd, capture, dtypes, transforms
 from boat_ms._support import tree
 from boat_ms.errors import UnsupportedOperationError
 
@@ -64,8 +65,8 @@ class Trace:
     activity: Activity
     #: The ids of the captured Tensors that it made over NumPy arrays.
     wrapped: set[int]
-    #: Whether it takes a derivative itself, so that MindSpore's gradient of it is no reference.
-    differentiates: bool = False
+    #: Whether it holds a transform, so that MindSpore's gradient of it is no reference.
+    transformed: bool
 
     @property
     def moving(self) -> list[str]:
@@ -114,27 +115,26 @@ class UserFunction:
 
     def run(self, batch: Any) -> Tensor:
         """Call it, and give the result in the form of `Graph.output`. This needs a sandbox."""
-        tensors = [x.astype(ms.float32) for x in tree.leaves(self._call(batch), Tensor)]
+        with self._refusing(*((op, "__call__") for op in transforms.GRADIENTS)):
+            tensors = [x.astype(ms.float32) for x in tree.leaves(self.call(batch), Tensor)]
         return tensors[0] if len(tensors) == 1 else ops.cat([x.reshape(-1) for x in tensors])
 
-    def _call(self, batch: Any) -> Any:
-        ways = (*capture.GRADIENTS, (autograd, "run_backward"))
-        with capture.patched(dict.fromkeys(ways, self._refuse_gradient)):  # type: ignore[arg-type]
-            return self.call(batch)
+    def _refusing(self, *ways: tuple[Any, str]) -> AbstractContextManager[None]:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise UnsupportedOperationError(
+                f"{self.name.capitalize()} takes a gradient itself on MindSpore's eager tape, "
+                'whose derivatives of a gradient are silently wrong. Use mode="compiled", and take '
+                "it with `mindspore.grad` or `boat_ms.func`."
+            )
 
-    def _refuse_gradient(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedOperationError(
-            f"{self.name.capitalize()} takes a gradient itself, and MindSpore's eager derivatives "
-            "of a gradient are silently wrong. Write that derivative out, or use a finite "
-            "difference of the model's outputs."
-        )
+        return capture.patched(dict.fromkeys([*ways, (autograd, "run_backward")], refuse))
 
     def trace_copy(
-        self, parts: FlatBatch, data: Sequence[Tensor], key: Sequence[int] = (0,)
+        self, parts: FlatBatch, data: Sequence[Tensor], key: Sequence[int] = (0,), **records: Any
     ) -> tuple[Trace, Tracer, Any]:
         """Trace on a copy of the data, which the function may overwrite."""
         copies = copied(data)
-        return self.trace(parts.rebuilt(copies), copies, key)
+        return self.trace(parts.rebuilt(copies), copies, key, originals=data, **records)
 
     def trace(
         self,
@@ -142,8 +142,13 @@ class UserFunction:
         data: Sequence[Tensor],
         key: Sequence[int],
         history: list[Step] | None = None,
+        sites: list[Site] | None = None,
+        originals: Sequence[Tensor] | None = None,
     ) -> tuple[Trace, Tracer, Any]:
-        """Run it at the parameters' present values. ``data`` are the Tensors in ``batch``."""
+        """Run it at the parameters' present values. ``data`` are the Tensors in ``batch``.
+
+        It fills the lists ``history`` and ``sites``. ``originals`` are what ``data`` are copies of.
+        """
         box = Sandbox(key, self.batch_norm, quick=True)
         tracer = Tracer(box, history)
         box.on_bprop = functools.partial(run_with_bprop, tracer)
@@ -162,16 +167,20 @@ class UserFunction:
             return tuple(nodes)
 
         given, parameters = declare("batch", data), declare("parameter", self.parameters)
-        with tracer.active():
-            result = self._call(batch)
-            symbolic = tree.map(tracer.node, result, Tensor)
+        tracer.sites, resolved = sites, tracer.variables.resolved
+        tracer.given.update(zip(given, data if originals is None else originals, strict=True))
+        tracer.given.update(zip(parameters, self.parameters, strict=True))
+        with tracer.active(), self._refusing():
+            result = self.call(batch)
+            nodes = resolved([tracer.node(x) for x in tree.leaves(result, Tensor)])
+            symbolic = tree.unflatten(result, nodes, Tensor)
             moved = [tracer.node(new) for _, new in box.statistics.values()]
             for q in self.parameters:
                 for hook in capture.hooks(q) if q.requires_grad else ():
                     if tracer.node(q) in inputs_of(tree.leaves(symbolic, Node)):
                         box.on_hook(hook, f"on Parameter {q.name!r}", [q], 0)
         outputs = tuple(tree.leaves(symbolic, Node))
-        statistics = metrics.resolved(moved, outputs)
+        statistics = resolved(metrics.resolved(resolved(moved), outputs))
         needed = passes.every_node([*outputs, *statistics])
         for node in needed:
             if node.op is foreign.REFUSED:
@@ -189,5 +198,6 @@ class UserFunction:
             tracer.reads,
             tracer.activity,
             tracer.wrapped,
+            bool(tracer.transforms),
         )
         return trace, tracer, result

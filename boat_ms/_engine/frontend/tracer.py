@@ -6,7 +6,8 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +19,16 @@ from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.fallback import fallback
 from boat_ms._engine.frontend.lowering import Call, lower
 from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.variables import Variables
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import INDEX, Node, inputs_of, placeholder
+from boat_ms._engine.ir.graph import INDEX, Node, Program, placeholder
 from boat_ms._mindspore import capture, compiler, dtypes, storage
 from boat_ms._support import tree
-from boat_ms.errors import BoatValueError
+from boat_ms.errors import BoatValueError, UnsupportedOperationError
 
 _LIBRARIES = (str(Path(ms.__file__).parent), str(Path(np.__file__).parent))
 _OURS = (str(Path(__file__).parents[1]), str(Path(capture.__file__).parent))
+_CURRENT = capture.Current()
 
 
 class Step(NamedTuple):
@@ -42,6 +45,28 @@ class Step(NamedTuple):
     label: str
 
 
+@dataclass
+class Site:
+    """A function that was transformed inside a trace, for the self-check."""
+
+    #: Its results as a program, the values of that program's inputs, and its variables.
+    program: Program
+    args: list[Tensor]
+    variables: list[Node]
+    #: If it holds no transform itself: the function, its arguments and the Tensors that vary.
+    call: tuple[Callable[..., Any], Sequence[Any], dict[str, Any], list[Tensor]] | None
+    #: Whether its second derivatives may be used.
+    twice: bool
+    #: Under vmap, a program and its arguments, which must give the same results.
+    rows: tuple[Program, list[Tensor]] | None = None
+
+
+def current() -> Tracer | None:
+    """The tracer that watches the calling code."""
+    found: Tracer | None = _CURRENT.get()
+    return found
+
+
 class Tracer:
     """Maps each Tensor that a loss touches to the node that computes it."""
 
@@ -51,6 +76,12 @@ class Tracer:
         self.captured: dict[Node, Tensor] = {}
         #: The inputs whose values reached the host, and where that first happened.
         self.reads: dict[Node, str] = {}
+        #: The values of the inputs that were declared.
+        self.given: dict[Node, Tensor] = {}
+        self.variables = Variables()
+        #: How many transforms have run and, if the self-check asks for them, their sites.
+        self.transforms = 0
+        self.sites: list[Site] | None = None
         self._history = history
         # Weak, so that intermediate results are freed as they are in eager code.
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
@@ -69,6 +100,14 @@ class Tracer:
             with self.paused():
                 self.bind(tensor, self._discover(tensor))
         return self._nodes[id(tensor)][1]
+
+    def values(self, inputs: Iterable[Node]) -> list[Tensor]:
+        """What these inputs are in this run."""
+        draws = enumerate(self.box.noise.draws)
+        known = {node: tensor for tensor, node in self._bound()}
+        known |= {placeholder(("noise", i), shape): drawn for i, ((_, shape), drawn) in draws}
+        known |= self.given | self.captured | self.variables.values
+        return [known[node] for node in inputs]
 
     def _bound(self) -> list[tuple[Tensor, Node]]:
         return [(x, node) for ref, node in self._nodes.values() if (x := ref()) is not None]
@@ -122,7 +161,7 @@ class Tracer:
         patches[Tensor, "__setitem__"] = patches[Tensor, "copy_"] = self._write
         try:
             with self.box.active(), capture.observing(self._observe), capture.patched(patches):
-                with self.activity.recording():
+                with _CURRENT.set(self), self.activity.recording():
                     yield
                 compiler.synchronize()  # kernels report their errors late
         except (RuntimeError, ValueError, IndexError) as error:
@@ -143,7 +182,13 @@ class Tracer:
         return f"in Cell {type(running[-1]).__name__} at {line}" if running else f"at {line}"
 
     def note_read(self, node: Node) -> None:
-        for source in inputs_of([node]):
+        for source in self.variables.sources([node]):
+            if source in self.variables.mapped:
+                raise UnsupportedOperationError(
+                    f"A function under vmap reads a value on the host {self.where()} (`if`, "
+                    "`float`, `.asnumpy()` or a boolean mask), and that differs among the rows. "
+                    "Use `ops.where`, multiply by the mask, or loop over the rows."
+                )
             self.read_count += 1
             if source not in self.reads:
                 self.reads[source] = self.where()

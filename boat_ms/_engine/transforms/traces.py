@@ -6,7 +6,7 @@ import hashlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from mindspore import Tensor
@@ -17,7 +17,7 @@ from boat_ms._engine.frontend.batch import FlatBatch, differing_field
 from boat_ms._engine.frontend.guards import Guard, Owners
 from boat_ms._engine.frontend.reach import Reach
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
-from boat_ms._engine.transforms import selfcheck, shortcuts  # noqa: F401  (registers them)
+from boat_ms._engine.transforms import nested, selfcheck, shortcuts  # noqa: F401  (substitutes)
 from boat_ms._mindspore import capture
 from boat_ms.errors import PerformanceWarning
 
@@ -49,18 +49,27 @@ class _Entry:
     uses: int = 0
 
 
+@dataclass
+class Seen:
+    """What is known of a function's code, whichever closure it has."""
+
+    #: Its graphs, and whether the second derivatives of each have been checked.
+    graphs: dict[Graph, bool] = field(default_factory=dict)
+    #: The graphs with checked second derivatives, without their sizes.
+    forms: set[Hashable] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
+
+
 class TraceCache:
     """The checked traces of a function, one for each signature of its batch."""
 
-    def __init__(self, function: UserFunction, *, check: bool) -> None:
+    def __init__(self, function: UserFunction, *, check: bool, seen: Seen | None = None) -> None:
         self.function, self._check = function, check
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        #: The graphs seen, and whether the second derivatives of each have been checked.
-        self._graphs: dict[Graph, bool] = {}
-        self._forms: set[Hashable] = set()
+        seen = seen or Seen()
+        self._graphs, self._forms, self._warned = seen.graphs, seen.forms, seen.warned
         self._owners = owners(function)
         self._signature: tuple[Hashable, ...] = ()
-        self._warned: set[str] = set()
 
     def forget(self) -> None:
         """Trace again at the next use."""

@@ -136,10 +136,11 @@ def test_a_no_grad_block_stops_the_gradient():
         assert_right(build(loss), lambda x, w: x * (w - DATA) + X0)
 
 
-@MODES
-def test_a_gradient_inside_a_loss_is_refused(mode):
+def test_a_gradient_inside_an_eager_loss_is_refused():
     slope = ms.grad(lambda w: (w**3).sum())
-    outer = build(lambda b, h, m: quadratic(b, h, m) + slope(m.w * 1).sum(), mode=mode, check=False)
+    outer = build(
+        lambda b, h, m: quadratic(b, h, m) + slope(m.w * 1).sum(), mode="eager", check=False
+    )
     with pytest.raises(boat.UnsupportedOperationError, match="takes a gradient itself"):
         outer.step(DATA, None)
     assert slope(Tensor(1.0)) == 3

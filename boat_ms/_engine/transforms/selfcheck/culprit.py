@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from boat_ms._engine.frontend import eager
-from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.batch import FlatBatch
 from boat_ms._engine.frontend.trace import Trace, UserFunction
 from boat_ms._engine.frontend.tracer import Step
 from boat_ms._engine.ir import autodiff, foreign
@@ -26,8 +26,8 @@ from boat_ms.errors import BoatError
 
 def _steps(f: UserFunction, parts: FlatBatch, data: list[Tensor]) -> tuple[Trace, list[Step]]:
     """A trace, and the operations that led to its result."""
-    copies, history = copied(data), list[Step]()
-    trace = f.trace(parts.rebuilt(copies), copies, KEY, history)[0]
+    history: list[Step] = []
+    trace = f.trace_copy(parts, data, KEY, history=history)[0]
     # Simplification can take an operation's node out of the graph, but not out of the history.
     live, inputs = set(ordered(trace.graph.outputs)), set(trace.graph.program([]).inputs)
     needed: set[int] = set()

@@ -13,6 +13,7 @@ from boat_ms._engine.frontend.foreign import REMEDIES
 from boat_ms._engine.frontend.trace import Trace, UserFunction
 from boat_ms._engine.ir import autodiff, foreign, passes
 from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder
+from boat_ms._engine.ir.root import ROOT
 from boat_ms._engine.transforms.selfcheck import points
 from boat_ms._engine.transforms.selfcheck.comparison import (
     OFF,
@@ -58,7 +59,10 @@ def second_order(
 
 def is_checkable(outputs: Sequence[Node], along: Sequence[Node]) -> bool:
     """A foreign kernel's kinks cannot be held still. Each checks its derivatives by itself."""
-    return not any(x.op is foreign.FOREIGN for x in autodiff.varying(ordered(outputs), along))
+    return not any(
+        x.op in (foreign.FOREIGN, ROOT) or (x.op is foreign.BPROP and x.params[0].opaque)
+        for x in autodiff.varying(ordered(outputs), along)
+    )
 
 
 def wrong_product(

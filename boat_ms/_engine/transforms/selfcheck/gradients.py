@@ -12,13 +12,14 @@ from boat_ms._engine.backends import Value, as_numpy
 from boat_ms._engine.backends.native import accuracy
 from boat_ms._engine.backends.native.backend import Native
 from boat_ms._engine.frontend import eager
-from boat_ms._engine.frontend.batch import FlatBatch, copied
+from boat_ms._engine.frontend.batch import FlatBatch, copied, take_apart
 from boat_ms._engine.frontend.foreign import REMEDIES
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.frontend.trace import Trace, UserFunction
+from boat_ms._engine.frontend.tracer import Site
 from boat_ms._engine.ir import autodiff, foreign
 from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder, rebuild, rewrite
-from boat_ms._engine.transforms.selfcheck import culprit, points, rounding
+from boat_ms._engine.transforms.selfcheck import culprit, curvature, points, rounding, transformed
 from boat_ms._engine.transforms.selfcheck.comparison import (
     OFF,
     POINTS,
@@ -29,9 +30,9 @@ from boat_ms._engine.transforms.selfcheck.comparison import (
     tolerance_of,
 )
 from boat_ms._engine.transforms.selfcheck.points import KEY
+from boat_ms._mindspore import autograd
 from boat_ms._support import tree
 from boat_ms.errors import BoatError, SelfCheckError
-
 
 #: The relative error of stock kernels, whose long sums are coarser than rounding.
 _STOCK_ERROR = 1e-5
@@ -83,6 +84,17 @@ def first_order(f: UserFunction, trace: Trace, parts: FlatBatch, data: list[Tens
     raise SelfCheckError(f"In {f.name}, {problem}\n{OFF}")
 
 
+def _check_alone(f: UserFunction, twice: bool) -> None:
+    """Check a function that was transformed inside another."""
+    try:
+        trace = f.trace(None, [], KEY)[0]
+    except Exception:  # it works only in its place, as when its closure has changed since
+        return
+    first_order(f, trace, take_apart(None), [])
+    if twice and f.parameters and not trace.moving:
+        curvature.second_order(f, trace, [], range(len(f.parameters)), set())
+
+
 class _Check:
     def __init__(self, f: UserFunction, parts: FlatBatch) -> None:
         self._f, self._parts = f, parts
@@ -91,7 +103,8 @@ class _Check:
 
     def retrace(self, data: list[Tensor], expected: Trace | None) -> tuple[np.ndarray, bool]:
         """The eager value, and whether a replacement had a part in it."""
-        self.trace, tracer, result = self._f.trace_copy(self._parts, data, KEY)
+        self._sites: list[Site] = []
+        self.trace, tracer, result = self._f.trace_copy(self._parts, data, KEY, sites=self._sites)
         if expected is not None and not same(expected, self.trace):
             raise frozen_error(self._f, "on a second run")
         leaves = [as_numpy(x).ravel() for x in tree.leaves(result, Tensor)]
@@ -110,7 +123,9 @@ class _Check:
         code = sorted((c.co_name, c.co_code, c.co_names) for c in trace.activity.codes)
         if (record := Record(program, "eager", code)).exists() and not replaced:
             return None
-        grads = None if trace.differentiates else self._eager_gradient(data, weights)
+        if trace.transformed and (problem := self._wrong_transform(args)):
+            return problem
+        grads = None if trace.transformed else self._eager_gradient(data, weights)
         ours = run(program, args)
         if wrong := _disagreement(program, args, ours, [value, *(grads or ours[1:])]):
             if wrong[0] == 0:
@@ -123,7 +138,7 @@ class _Check:
                 f"{f.parameters[wrong[0] - 1].name!r}{culprit.of_gradient(f, self._parts, data)}."
                 f"\n{REMEDIES}"
             )
-        if replaced:
+        if replaced and not trace.transformed:
             box = Sandbox(KEY, f.batch_norm, replace=False)
             with contextlib.suppress(RuntimeError), box.active():
                 value = f.run(self._parts.rebuilt(copied(data))).asnumpy()
@@ -132,6 +147,29 @@ class _Check:
         if (problem := self._wrong_bprop(program, args, ours)) is None:
             record.make()
         return problem
+
+    def _wrong_transform(self, args: Sequence[Value]) -> str | None:
+        f, graph, tried = self._f, self.trace.graph, set()
+        if names := autograd.custom_functions(self.trace.activity.codes):
+            return f"the backward pass of {names[0]} cannot be traced.\n{REMEDIES}"
+        for site in self._sites:
+            if (
+                site.call
+                and (code := getattr(site.call[0], "__code__", id(site.call[0]))) not in tried
+            ):
+                tried.add(code)
+                _check_alone(transformed.alone(site, f), site.twice or bool(f.parameters))
+            if transformed.has_wrong_rows(site):
+                return (
+                    "vmap gives another result for a row than its function does. Please report it."
+                )
+        whole = graph.program(graph.outputs), args[:-1], graph.parameters
+        for each in *((x.program, x.args, x.variables) for x in self._sites if not x.call), whole:
+            if transformed.has_wrong_slope(*each):
+                return (
+                    f"the derivative of a gradient disagrees with finite differences.\n{REMEDIES}"
+                )
+        return None
 
     def _eager_gradient(self, data: list[Tensor], weights: np.ndarray) -> Arrays | None:
         f, batch = self._f, self._parts.rebuilt(copied(data))
