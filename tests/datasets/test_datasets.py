@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import io
 import itertools
+import json
 import struct
 import threading
 import urllib.request
@@ -18,10 +19,12 @@ from PIL import Image
 from boat_ms.datasets import (
     FewShotTasks,
     SinusoidTasks,
+    _clinc150,
     _download,
     _fashion_mnist,
     _omniglot,
     corrupt_labels,
+    load_clinc150,
     load_digits,
     load_fashion_mnist,
     load_omniglot,
@@ -73,6 +76,14 @@ def write(folder, files):
 
 FASHION = {IMAGES_FILE: gzip.compress(idx(IMAGES)), LABELS_FILE: gzip.compress(idx(LABELS))}
 ZIPS = {f"images_{p}.zip": zipped(omniglot_files(p)) for p in ("background", "evaluation")}
+GROUPS = {"travel": ["visa", "book"], "auto": ["tyre"]}
+TEXTS = {
+    "train": [["is my tyre flat", "tyre"], ["a café visa?", "visa"]],
+    "val": [["get me a room", "book"]],
+    "test": [["visa", "visa"]],
+    "oos_train": [["who won", "oos"]],
+}
+CLINC = {"data_full.json": json.dumps(TEXTS).encode(), "domains.json": json.dumps(GROUPS).encode()}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -82,7 +93,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if name not in self.server.files:
             return self.send_error(404)
         self.send_response(200)
-        self.send_header("Content-Length", str(len({**FASHION, **ZIPS}[name])))
+        self.send_header("Content-Length", str(len({**FASHION, **ZIPS, **CLINC}[name])))
         self.end_headers()
         self.wfile.write(self.server.files[name])
 
@@ -94,12 +105,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     """A loopback server in place of the official sources, and an empty cache."""
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests = {**FASHION, **ZIPS}, []
+        server.files, server.requests = {**FASHION, **ZIPS, **CLINC}, []
         server.url, server.cache = f"http://127.0.0.1:{server.server_port}", tmp_path / "cache"
         monkeypatch.setenv("BOAT_MS_DATA", str(server.cache))
         no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         monkeypatch.setattr(_download, "urlopen", no_proxy.open)
-        for module, files in ((_fashion_mnist, FASHION), (_omniglot, ZIPS)):
+        for module, files in ((_fashion_mnist, FASHION), (_omniglot, ZIPS), (_clinc150, CLINC)):
             monkeypatch.setattr(module, "_SOURCE", server.url)
             for name, content in files.items():
                 monkeypatch.setitem(module._MD5, name, hashlib.md5(content).hexdigest())
@@ -115,6 +126,43 @@ def test_digits_are_scikit_learns():
     assert_array_equal(ours[0], theirs[0])
     assert_array_equal(ours[1], theirs[1])
     assert (ours[0].dtype, ours[1].dtype) == (np.float32, np.int32)
+
+
+class TestClinc150:
+    def test_downloads_once_and_numbers_every_split_alike(self, server):
+        train, validation = load_clinc150(), load_clinc150(split="validation")
+        assert sorted(server.requests) == sorted(CLINC)
+        assert train.texts.tolist() == ["is my tyre flat", "a café visa?"]
+        assert train.intent_names == validation.intent_names == ("book", "tyre", "visa")
+        assert train.domain_names == ("auto", "travel")
+        assert_array_equal(train.intents, np.int32([1, 2]), strict=True)
+        assert_array_equal(train.domains, np.int32([0, 1]), strict=True)
+        assert (validation.intents.tolist(), validation.domains.tolist()) == ([0], [1])
+
+    def test_a_named_folder_is_only_read(self, server, tmp_path):
+        with pytest.raises(BoatFileNotFoundError, match=r"(?s)data_full\.json.*domains\.json"):
+            load_clinc150(tmp_path)
+        text = json.dumps(TEXTS, ensure_ascii=False).encode("utf-8-sig")  # as Notepad saves it
+        write(tmp_path, CLINC | {"data_full.json": text})
+        assert load_clinc150(tmp_path).texts[1] == "a café visa?" and not server.requests
+        with pytest.raises(BoatValueError, match="Name the folder"):
+            load_clinc150(tmp_path / "domains.json")
+        with pytest.raises(BoatValueError, match="'validation'"):
+            load_clinc150(tmp_path, split="val")
+
+    @pytest.mark.parametrize(
+        ("name", "content"),
+        [
+            *(("data_full.json", x) for x in (b"", b"\xff\xfe\x00", b"[]", b"{}", b'{"train": 3}')),
+            ("data_full.json", b'{"train": [["no intent"]]}'),
+            ("data_full.json", b'{"train": [["a", "unknown"]]}'),
+            ("domains.json", b'{"auto": "tyre"}'),
+            ("domains.json", b'{"auto": ["tyre", "visa"], "travel": ["visa"]}'),
+        ],
+    )
+    def test_a_damaged_file_is_named(self, tmp_path, name, content):
+        with pytest.raises(BoatValueError, match=f"{name} is damaged"):
+            load_clinc150(write(tmp_path, CLINC | {name: content}))
 
 
 @pytest.mark.usefixtures("server")
