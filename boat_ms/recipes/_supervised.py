@@ -12,6 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._mindspore.optimizers import quiet
 from boat_ms._rules import DifferentiableOptimizer
+from boat_ms._support import tree
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 #: ``loss(outputs, targets)``, as MindSpore's own losses are called.
@@ -109,24 +110,41 @@ def _type(value: Any) -> Any:
     return value.dtype if isinstance(value, Tensor) else None
 
 
+def _losses(chosen: Criterion, name: str, batch: Any, model: Any) -> Tensor:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise BoatTypeError(
+            f"A recipe's batch is (inputs, targets), but this is a {type(batch).__name__}. "
+            "With several inputs it is (first, second, ..., targets). `fit` takes such "
+            "batches for both levels, or (support, query) pairs of them."
+        )
+    values = chosen(outputs_of(model, *batch[:-1]), batch[-1])
+    if not isinstance(values, Tensor):
+        raise BoatTypeError(
+            f"`{name}` returned {type(values).__name__}. It must return a Tensor, computed "
+            "with MindSpore operations."
+        )
+    return values if values.dtype in FLOATS else values.astype(ms.float32)
+
+
 def mean_loss(loss: Criterion | None, name: str = "loss") -> Callable[[Any, Any, Any], Tensor]:
     """The criterion as a loss of either level."""
     chosen = criterion(loss, name)
+    return lambda batch, hyper, model: _losses(chosen, name, batch, model).mean()
 
-    def on_batch(batch: Any, hyper: Any, model: Any) -> Tensor:
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise BoatTypeError(
-                f"A recipe's batch is (inputs, targets), but this is a {type(batch).__name__}. "
-                "With several inputs it is (first, second, ..., targets). `fit` takes such "
-                "batches for both levels, or (support, query) pairs of them."
+
+def each_loss(loss: Criterion | None) -> Callable[[Any, Any], Tensor]:
+    """The criterion as a function of ``(batch, model)`` that gives a float32 for each sample."""
+    chosen = criterion(loss)
+
+    def on_batch(batch: Any, model: Any) -> Tensor:
+        values = _losses(chosen, "loss", batch, model)
+        rows = next(x for x in reversed(tree.leaves(batch, Tensor)) if x.ndim).shape[0]
+        if values.shape[:1] != (rows,):
+            raise BoatValueError(
+                f"`loss` gave the shape {values.shape} for {rows} samples. It must give a loss, "
+                'or a row of them, for each one: use reduction="none".'
             )
-        values = chosen(outputs_of(model, *batch[:-1]), batch[-1])
-        if not isinstance(values, Tensor):
-            raise BoatTypeError(
-                f"`{name}` returned {type(values).__name__}. It must return a Tensor, computed "
-                "with MindSpore operations."
-            )
-        return (values if values.dtype in FLOATS else values.astype(ms.float32)).mean()
+        return values.astype(ms.float32).reshape(rows, -1).mean(axis=1)
 
     return on_batch
 
