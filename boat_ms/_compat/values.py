@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from boat_ms._support.checks import WrongKindError
 from boat_ms.errors import BoatAssertionError, BoatTypeError, BoatValueError
 
 #: Takes the key's label and its value, and gives the value in its plain form.
@@ -24,14 +25,10 @@ class StatusError(BoatAssertionError, BoatValueError):
     """Settings that do not go together. BOAT's programs expect an ``AssertionError``."""
 
 
-class _WrongKind(BoatTypeError, BoatValueError):
-    """In a file, a wrong type is one more wrong value."""
-
-
 def wrong(key: str, value: Any, allowed: str) -> BoatValueError:
     shown = repr(value)
     shown = shown if len(shown) <= 80 else f"a {type(value).__name__}"
-    return _WrongKind(f"{key} must be {allowed}, not {shown}.")
+    return WrongKindError(f"{key} must be {allowed}, not {shown}.")
 
 
 def nearest(word: Any, known: Iterable[str]) -> str:

@@ -9,10 +9,14 @@ from typing import Any
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 
+class WrongKindError(BoatTypeError, BoatValueError):
+    """A value of the wrong type, which callers may also catch as a wrong value."""
+
+
 def count(name: str, value: Any, least: int = 0) -> int:
     """``value`` as a whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise BoatTypeError(f"{name} must be a whole number, not {value!r}.")
+        raise WrongKindError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < least:
         raise BoatValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)

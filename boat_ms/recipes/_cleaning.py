@@ -21,6 +21,7 @@ from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._batches import Batches, columns
 from boat_ms.recipes._supervised import Criterion, criterion, holder, outputs_of, trainable
+from boat_ms.utils import op_utils
 
 
 class _Judging(Reshuffled):
@@ -49,6 +50,11 @@ def _balanced(weights: Tensor, labels: Tensor, classes: int) -> Tensor:
     return weights * (member * scale).sum(axis=1)
 
 
+def _clipped(grads: list[Tensor], hyper: Any, step: Tensor) -> list[Tensor]:
+    scale = 0.5 * ops.rsqrt(ops.clamp(op_utils.l2_reg(grads), min=0.25))
+    return [grad * scale for grad in grads]
+
+
 class LabelCleaner(Recipe):
     """Learns a weight for each training sample, so that the model does well on trusted ones.
 
@@ -70,8 +76,11 @@ class LabelCleaner(Recipe):
         confidence: The factor of the term above, which needs no labels and keeps the weights from
             overfitting a small trusted set. By default 3 for a classifier, and otherwise 0.
         batch_size: The most samples in a batch.
-        inner_optimizer: By default SGD at 0.1, with momentum 0.9 and weight decay 0.003.
-        inner_steps: Inner steps on each batch.
+        inner_optimizer: By default SGD at 0.1, with momentum 0.9 and weight decay 0.003. For a
+            model with convolutions it clips the gradient's norm to 0.5, unless ``method`` or
+            ``transform`` is given, when its rate is 0.02.
+        inner_steps: Inner steps on each batch: by default 10, or 1 when the default optimizer
+            trains convolutions.
         outer_lr: Adagrad's rate for the logits of the weights.
         method: By default :class:`~boat_ms.Unroll`.
         callbacks: Callbacks for the outer steps.
@@ -101,7 +110,7 @@ class LabelCleaner(Recipe):
         confidence: float | None = None,
         batch_size: int = 256,
         inner_optimizer: Any = None,
-        inner_steps: int = 10,
+        inner_steps: int | None = None,
         outer_lr: float = 0.5,
         method: Method | None = None,
         callbacks: Iterable[Any] | None = None,
@@ -143,8 +152,14 @@ class LabelCleaner(Recipe):
             probabilities = ops.softmax(outputs_of(model, batch[2]), 1)
             return value + sureness * (1 - probabilities.amax(1).mean())
 
+        # Ten plain steps on one batch make a convolutional network diverge, or learn it by heart.
+        convolutional = inner_optimizer is None and any(q.ndim > 2 for q in parameters)
+        inner_steps = (1 if convolutional else 10) if inner_steps is None else inner_steps
         if inner_optimizer is None:
-            inner_optimizer = nn.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.003)
+            if clips := convolutional and method is None and "transform" not in inner_options:
+                inner_options["transform"] = _clipped
+            inner_rate = 0.1 if clips or not convolutional else 0.02
+            inner_optimizer = nn.SGD(parameters, inner_rate, momentum=0.9, weight_decay=0.003)
         inner = InnerOptimizer(
             model, weighted, inner_optimizer, steps=inner_steps, seed=seed, **inner_options
         )

@@ -74,9 +74,9 @@ class Score:
 
 class _Predictor(InnerOptimizer):
     @contextlib.contextmanager
-    def adapted(self, batch: Any, *, steps: int | None = None) -> Iterator[Any]:
+    def adapted(self, batch: Any, **options: Any) -> Iterator[Any]:
         """The adapted model with dropout off, as ``score`` judges it."""
-        with super().adapted(batch, steps=steps) as model, predicting(model):
+        with super().adapted(batch, **options) as model, predicting(model):
             yield model
 
 

@@ -388,3 +388,15 @@ def test_plots_show_their_data_and_keep_names_as_text(tmp_path):
     assert [bar.get_height() for bar in counts.axes[0].patches] == [2, 1]
     for each in figure, counts, plots.images(np.ones((1, 3, 2, 2)), [name]):
         each.savefig(tmp_path / "plot.png")
+
+
+def test_the_cleaner_s_defaults_suit_a_convolutional_network():
+    pixels, labels = datasets.load_digits()
+    images = ((pixels - pixels.mean(axis=0)) / 4).reshape(-1, 1, 8, 8)
+    noisy, wrong = datasets.corrupt_labels(labels[:1000], 0.4)
+    layers = [nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Dense(512, 10)]
+    model, trusted = nn.SequentialCell(layers).set_train(), (images[-100:], labels[-100:])
+    cleaner = recipes.LabelCleaner(model, (images[:1000], noisy), trusted)
+    assert max(cleaner.fit(epochs=10, progress=False)["outer_loss"]) < 6
+    suspects = cleaner.suspects()
+    assert 2 * wrong[suspects].sum() / (len(suspects) + wrong.sum()) > 0.85

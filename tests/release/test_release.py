@@ -9,6 +9,8 @@ from release import public_interface, stored_runs
 
 DATA = Path(__file__).parent / "data"
 RELEASES = ["e2362cf"]
+#: Defaults that are now None, and chosen to suit the model: the old one wherever that worked.
+CHOSEN = {("boat_ms.recipes:LabelCleaner", "inner_steps")}
 
 
 def accepts_every_call(new, old):
@@ -24,6 +26,7 @@ def test_every_public_name_keeps_its_signature(release):
     broken = {}
     for path, old in json.loads((DATA / f"interface-{release}.json").read_text()).items():
         new = public_interface.signature(public_interface.resolve(path))
+        old = old and [[n, kind, "None" if (path, n) in CHOSEN else d] for n, kind, d in old]
         if old is not None and not accepts_every_call(new, old):
             broken[path] = old, new
     assert not broken
