@@ -12,6 +12,7 @@ from boat_ms import (
     recipes,
 )
 from boat_ms._engine.frontend.sandbox import register_replacement
+from boat_ms._engine.transforms.emulation import supply_kernels
 from boat_ms._rules.proximal import L1, GroupLasso
 from boat_ms.boat_opt import Problem
 from boat_ms.callbacks import Callback
@@ -104,4 +105,5 @@ __all__ = [
     "recipes",
     "register_class",
     "register_replacement",
+    "supply_kernels",
 ]

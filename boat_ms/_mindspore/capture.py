@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import operator
 import threading
 import types
@@ -143,20 +142,23 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
 
         return method
 
-    def undo(owner: type, name: str, before: Any) -> None:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-    with contextlib.ExitStack() as stack:
+    # There are hundreds of patches, for every call of a loss, so this avoids `inspect`.
+    done = []
+    try:
         for (owner, name), patch in patches.items():
-            before = vars(owner).get(name, _ABSENT)
+            found = before = vars(owner).get(name, _ABSENT)
+            if before is _ABSENT:
+                found = next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
             method = wrap(getattr(owner, name), patch)
-            static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-            setattr(owner, name, staticmethod(method) if static else method)
-            stack.callback(undo, owner, name, before)
+            setattr(owner, name, staticmethod(method) if type(found) is staticmethod else method)
+            done.append((owner, name, before))
         yield
+    finally:
+        for owner, name, before in reversed(done):
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import mindspore as ms
 import ml_dtypes
 import numpy as np
+from mindspore.ops._utils.arg_handler import dtype_to_type_id
 
 from boat_ms.errors import UnsupportedOperationError
 
@@ -14,6 +15,12 @@ _TO_MINDSPORE = {np.dtype(name): getattr(ms, name) for name in _NAMES} | {np.dty
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _TO_MINDSPORE[_BFLOAT16] = ms.bfloat16
 _TO_NUMPY = {value: key for key, value in _TO_MINDSPORE.items()}
+_BY_NUMBER = {dtype_to_type_id("Cast", "dtype", key): value for key, value in _TO_NUMPY.items()}
+
+
+def from_number(number: Any) -> np.dtype:
+    """The type that a kernel's argument names, usually by a number."""
+    return _BY_NUMBER[number] if number in _BY_NUMBER else to_numpy(number)
 
 
 def array(tensor: ms.Tensor) -> np.ndarray:

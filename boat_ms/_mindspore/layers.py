@@ -9,6 +9,7 @@ from mindspore.ops.operations import _csr_ops, nn_ops, random_ops
 #: at every call, so a substitute is found however the user imported them.
 LOSSES = nn_func
 LOG_SOFTMAX_HELPER, NLL_HELPER = "_innner_log_softmax", "_nll_loss"
+MINT_NLL_HELPER = "_cross_entropy_for_class_indices"
 
 #: One direction of one layer of ``nn.LSTM``, ``nn.GRU`` or ``nn.RNN``, and its mode.
 RECURRENT = {
@@ -20,14 +21,11 @@ RECURRENT = {
     rnns._DynamicRNNRelu: "RNN_RELU",
 }
 
-LayerNormExt, RmsNorm = gen_ops_prim.LayerNormExt, gen_ops_prim.RmsNorm
 InstanceNorm, Pad = nn_ops.InstanceNorm, nn_ops.PadV3
 CSRMM, CSRMV = _csr_ops.CSRMM, _csr_ops.CSRMV
 RandomShuffle = random_ops.RandomShuffle
 
 # The functions of `ops` and `mint` call these, with the options as arguments.
-RollFunction = pyboost_inner_prim._PyboostRollPrim
-RmsNormFunction = pyboost_inner_prim._PyboostRmsNormPrim
 BinaryCrossEntropyFunction = pyboost_inner_prim._PyboostBinaryCrossEntropyPrim
 BCEWithLogitsFunction = pyboost_inner_prim._PyboostBCEWithLogitsLossPrim
 SoftMarginFunction = pyboost_inner_prim._PyboostSoftMarginLossPrim

@@ -129,7 +129,9 @@ class Bilevel:
             k = k * each
             self._seek(taken + k)
             y, slots, statistics = values
-            return Point(y, slots, statistics, first.restarted, first.count + k, first.index + k, move)
+            return Point(
+                y, slots, statistics, first.restarted, first.count + k, first.index + k, move
+            )
 
         def rolled(state: Any, k: Index) -> tuple[Any, Any]:
             point, carry, output = body(after(k, state[0], None), state[1], k)

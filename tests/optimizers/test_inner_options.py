@@ -72,10 +72,19 @@ class Sparse:
     @staticmethod
     def solution(batch, x):
         a, b = np.exp(np.asarray(x, float))
-        return ElasticNet(a + b, l1_ratio=a / (a + b), fit_intercept=False, tol=1e-14).fit(*batch).coef_
+        return (
+            ElasticNet(a + b, l1_ratio=a / (a + b), fit_intercept=False, tol=1e-14)
+            .fit(*batch)
+            .coef_
+        )
 
     def closed_form(self):
-        w, (a, b), (X, _), (V, u) = self.solution(self.train, self.x), np.exp(self.x), self.train, self.val
+        w, (a, b), (X, _), (V, u) = (
+            self.solution(self.train, self.x),
+            np.exp(self.x),
+            self.train,
+            self.val,
+        )
         S = w != 0
         hessian = X[:, S].T @ X[:, S] / len(X) + b * np.eye(S.sum())
         v = np.linalg.solve(hessian, (V.T @ (V @ w - u) / len(V))[S])
@@ -84,11 +93,15 @@ class Sparse:
     def build(self, optimizer, method, **options):
         options = {"prox": boat.L1(lambda hyper: hyper.x[0].exp()), "steps": 300} | options
         inner = boat.InnerOptimizer(self.model, self.loss, optimizer, **options)
-        return boat.OuterOptimizer(self.hyper, val_loss, Descent([self.hyper.x]), inner, method=method)
+        return boat.OuterOptimizer(
+            self.hyper, val_loss, Descent([self.hyper.x]), inner, method=method
+        )
 
 
 class TestProx:
-    @pytest.mark.parametrize("method", [boat.Unroll(), boat.CG(20), boat.MINRES(20), boat.Neumann(300)])
+    @pytest.mark.parametrize(
+        "method", [boat.Unroll(), boat.CG(20), boat.MINRES(20), boat.Neumann(300)]
+    )
     def test_the_elastic_net_along_its_path(self, method):
         supports = set()
         for strength in 0.003, 0.1, 0.3, 0.8:
@@ -105,13 +118,18 @@ class TestProx:
     def test_the_group_lasso(self, method):
         random = np.random.default_rng(1)
         truth = random.normal(size=(4, 2)) * [[1], [0], [1], [0.02]]
-        train, val = ((X, X @ truth + 0.1 * random.normal(size=(30, 2))) for X in random.normal(size=(2, 30, 4)))
+        train, val = (
+            (X, X @ truth + 0.1 * random.normal(size=(30, 2)))
+            for X in random.normal(size=(2, 30, 4))
+        )
 
         def solve(x):
             w = np.zeros((4, 2))
             for _ in range(400):
                 w = w - 0.8 * train[0].T @ (train[0] @ w - train[1]) / 60
-                w *= np.maximum(1 - 0.8 * np.exp(x)[:, None] / np.linalg.norm(w, axis=1, keepdims=True), 0)
+                w *= np.maximum(
+                    1 - 0.8 * np.exp(x)[:, None] / np.linalg.norm(w, axis=1, keepdims=True), 0
+                )
             return w
 
         model, hyper = Holder(w=np.zeros((4, 2))), Holder(x=np.full(4, -2.5))
@@ -141,7 +159,9 @@ class TestProx:
 class TestSolvers:
     def test_scikit_learn_solves_and_cg_differentiates(self):
         problem = Sparse(0.3)
-        solver = boat.Solver([problem.model.w], lambda b, h, m: [problem.solution(b, h.x.asnumpy())])
+        solver = boat.Solver(
+            [problem.model.w], lambda b, h, m: [problem.solution(b, h.x.asnumpy())]
+        )
         outer = problem.build(solver, boat.CG(20))
         tasks = [boat.Tasks([batch] * 2) for batch in (problem.train, problem.val)]
         assert_close(outer.hypergradient(*tasks), problem.closed_form(), 1e-3)
@@ -178,7 +198,8 @@ class TestSolvers:
             ridge(method, inner_optimizer=boat.LBFGS)
 
     @pytest.mark.parametrize(
-        ("answer", "message"), [(None, "returned None"), ([np.ones(3)], r"\(3,\)"), ([np.full(4, np.nan)], "NaN")]
+        ("answer", "message"),
+        [(None, "returned None"), ([np.ones(3)], r"\(3,\)"), ([np.full(4, np.nan)], "NaN")],
     )
     def test_a_bad_answer_changes_nothing(self, answer, message, tmp_path):
         def solve(batch, hyper, model):

@@ -10,7 +10,7 @@ from support.problems import Holder, Ridge, central_difference, flat, val_loss
 
 import boat_ms as boat
 from boat_ms._engine.ir import passes
-from boat_ms.methods import Estimate, Iterate, xp
+from boat_ms.methods import Estimate, xp
 
 pytestmark = pytest.mark.filterwarnings("error::boat_ms.errors.BoatWarning")
 
@@ -96,7 +96,9 @@ class TestLongSolves:
     def test_adapting_keeps_no_trajectory(self, programs):
         problem, outer = ridge()
         outer.inner.adapt(problem.train, steps=1000)
-        kept = [node for each in programs for node in passes.every_node(passes.pruned(each.outputs))]
+        kept = [
+            node for each in programs for node in passes.every_node(passes.pruned(each.outputs))
+        ]
         assert max(node.size for node in kept) < 1000
         assert_close(values(outer.inner), problem.solution(problem.x0))
 

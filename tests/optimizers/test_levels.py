@@ -28,10 +28,14 @@ class Chain:
 
         options = {"steps": steps, "seed": 0, "check": False}
         self.levels = [
-            boat.InnerOptimizer(first, ridge_loss, nn.SGD([first.w], 0.4), callbacks=callbacks, **options),
+            boat.InnerOptimizer(
+                first, ridge_loss, nn.SGD([first.w], 0.4), callbacks=callbacks, **options
+            ),
             boat.InnerOptimizer(second, drawn, nn.Momentum([second.w], 0.3, 0.2), **options),
         ]
-        self.outer = boat.OuterOptimizer(self.hyper, judge, Descent([self.hyper.x]), self.levels, method=method)
+        self.outer = boat.OuterOptimizer(
+            self.hyper, judge, Descent([self.hyper.x]), self.levels, method=method
+        )
 
     def loss(self, x):
         (X, y), w, pull = self.b.train, self.a.solution(x), 0.2 * np.exp(-x)
@@ -42,10 +46,14 @@ class Chain:
         return central_difference(self.loss, self.a.x0)
 
 
-@pytest.mark.parametrize("method", [boat.Unroll(), boat.CG(), [boat.CG(), boat.Unroll()], [boat.Forward(), "CG"]])
+@pytest.mark.parametrize(
+    "method", [boat.Unroll(), boat.CG(), [boat.CG(), boat.Unroll()], [boat.Forward(), "CG"]]
+)
 def test_a_chain_matches_its_closed_form(method):
     chain = Chain(method)
-    assert chain.outer.evaluate(chain.train, chain.val) == pytest.approx(chain.loss(chain.a.x0), 1e-5)
+    assert chain.outer.evaluate(chain.train, chain.val) == pytest.approx(
+        chain.loss(chain.a.x0), 1e-5
+    )
     result = chain.outer.step(chain.train, chain.val)
     assert_close(chain.outer.grads, chain.want())
     assert_close(flat([chain.a.model.w]), chain.a.solution(chain.a.x0))
@@ -54,7 +62,9 @@ def test_a_chain_matches_its_closed_form(method):
 
 
 def test_tasks_callbacks_and_the_check_work_with_a_chain():
-    chain = Chain(boat.CG(), callbacks=[boat.callbacks.FunctionCallback(lambda cost: cost, steps_per_call=50)])
+    chain = Chain(
+        boat.CG(), callbacks=[boat.callbacks.FunctionCallback(lambda cost: cost, steps_per_call=50)]
+    )
     tasks = [boat.Tasks([batch] * 2) for batch in (*chain.train, chain.val)]
     assert_close(chain.outer.hypergradient(tasks[:2], tasks[2]), chain.want())
     assert boat.check_hypergradient(chain.outer, chain.train, chain.val, steps=100).error < 1e-2
@@ -70,7 +80,9 @@ def test_a_fit_resumes_exactly(tmp_path):
 
     fitted(Chain(None, steps=3), 2).save(tmp_path / "a.ckpt")
     (resumed := Chain(None, steps=3)).outer.load(tmp_path / "a.ckpt")
-    assert snapshot(fitted(resumed, 2), tmp_path) == snapshot(fitted(Chain(None, steps=3), 4), tmp_path)
+    assert snapshot(fitted(resumed, 2), tmp_path) == snapshot(
+        fitted(Chain(None, steps=3), 4), tmp_path
+    )
     with pytest.raises(boat.CheckpointError, match="2 inner levels, not 1"):
         Ridge().build().load(tmp_path / "a.ckpt")
 
@@ -95,7 +107,10 @@ def test_a_later_level_may_go_on_from_an_earlier_one_s_parameters():
 @pytest.mark.parametrize("method", [boat.Unroll(), boat.CG()])
 def test_independent_levels_add_their_hypergradients(method):
     a, b = Ridge(0), Ridge(1)
-    levels = [boat.InnerOptimizer(p.model, ridge_loss, nn.SGD([p.model.w], 0.4), steps=100) for p in (a, b)]
+    levels = [
+        boat.InnerOptimizer(p.model, ridge_loss, nn.SGD([p.model.w], 0.4), steps=100)
+        for p in (a, b)
+    ]
 
     def judge(batch, hyper, model):
         return val_loss(batch[0], hyper, a.model) + val_loss(batch[1], hyper, model)
@@ -115,7 +130,9 @@ def test_a_loss_sees_a_later_level_as_it_was_when_the_step_began():
         boat.InnerOptimizer(a.model, first, nn.SGD([a.model.w], 0.4), steps=100),
         boat.InnerOptimizer(later, val_loss, nn.SGD([later.w]), steps=2, callbacks=[lambda: 0]),
     ]
-    outer = boat.OuterOptimizer(a.hyper, lambda b, h, m: val_loss(b, h, a.model), Descent([a.hyper.x]), levels)
+    outer = boat.OuterOptimizer(
+        a.hyper, lambda b, h, m: val_loss(b, h, a.model), Descent([a.hyper.x]), levels
+    )
     outer.step([a.train, a.train], a.val)
     assert_close(outer.grads, a.hypergradient())
 

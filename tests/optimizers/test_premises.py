@@ -19,7 +19,9 @@ def step(inner_loss, outer_loss=val_loss, method=None):
     problem.model.w.set_data(ops.ones(4))
     optimizer = nn.SGD([problem.model.w], 0.1)
     inner = boat.InnerOptimizer(problem.model, inner_loss, optimizer, steps=1, check=False)
-    outer = boat.OuterOptimizer(problem.hyper, outer_loss, Descent([problem.hyper.x]), inner, method=method)
+    outer = boat.OuterOptimizer(
+        problem.hyper, outer_loss, Descent([problem.hyper.x]), inner, method=method
+    )
     outer.hypergradient(problem.train, problem.val)
 
 
@@ -72,13 +74,18 @@ def test_an_implicit_method_far_from_the_minimum_warns_once(method, warm_start):
     w = np.zeros(4)
     for _ in range(3):
         w -= 0.001 * problem.gradient(problem.x0, w)
-    assert results[0].inner_residual == pytest.approx(np.linalg.norm(problem.gradient(problem.x0, w)), 1e-4)
+    assert results[0].inner_residual == pytest.approx(
+        np.linalg.norm(problem.gradient(problem.x0, w)), 1e-4
+    )
 
 
 @pytest.mark.parametrize("inner_batches", ["same", "fresh"])
 def test_a_healthy_minibatch_run_is_quiet(inner_batches):
     problem = Ridge(samples=600)
     outer = problem.build(boat.CG(), steps=3, inner_optimizer=lambda w: nn.SGD(w, 0.2), check=False)
-    train, val = ([(X[i : i + 30], y[i : i + 30]) for i in range(0, 600, 30)] for X, y in (problem.train, problem.val))
+    train, val = (
+        [(X[i : i + 30], y[i : i + 30]) for i in range(0, 600, 30)]
+        for X, y in (problem.train, problem.val)
+    )
     history = outer.fit(train, val, steps=150, inner_batches=inner_batches, progress=False)
     assert np.mean(history["outer_loss"][-20:]) < 0.06

@@ -7,6 +7,8 @@ import numpy as np
 from mindspore import Tensor, mint, nn, ops
 from mindspore.ops import auto_generate
 
+from boat_ms._mindspore import layers
+
 
 def arrays(random):
     n, c = random.integers(3, 6), random.integers(4, 7)
@@ -35,8 +37,29 @@ def changed(x, key, value):
     return x
 
 
+# Taken before any sandbox puts substitutes in their place.
+_STOCK = {
+    kind: kind.__call__ for kind in (auto_generate.SelectExtView, auto_generate.UnstackExtView)
+}
+_STOCK |= {kind: kind.construct for kind in layers.RECURRENT}
+
+
+def unpatched(layer, *args):
+    return _STOCK[type(layer)](layer, *args)
+
+
+def on_device(name, x, state, numbers):
+    """MindSpore's own code for one recurrent layer on Ascend or a GPU, in single precision."""
+    layer = next(kind for kind in layers.RECURRENT if kind.__name__.endswith(name))()
+    layer.dtype, layer.is_gpu = ms.float32, True
+    rows = 8 if "LSTM" in name else 6
+    w = numbers.reshape(-1, 8)[:rows]
+    return unpatched(layer, x, state, None, w[:, :4], w[:, 4:6], w[:, 6], w[:, 7])[0]
+
+
 SCOPE = {"ms": ms, "mint": mint, "nn": nn, "ops": ops, "Tensor": Tensor, "changed": changed}
 SCOPE |= {"F": mint.nn.functional, "P": auto_generate}
+SCOPE |= {"unpatched": unpatched, "on_device": on_device}
 
 
 def case(expression):

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.frontend.foreign import REMEDIES, Foreign
-from boat_ms._engine.frontend.lowering import Call
+from boat_ms._engine.frontend.lowering import LOWERINGS, Call
 from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, inputs_of, make, ordered
@@ -28,6 +28,8 @@ def fallback(
     call: Call, label: str, args: Any, tensors: dict[Node, Tensor], out: Tensor, result: Any
 ) -> Node:
     """A constant, a foreign call, or a refusal that is raised only if the loss needs ``out``."""
+    if call.name not in LOWERINGS:
+        compiler.synchronize()  # if it has no kernel either, that is raised within its Cell
     kind = out.shape, dtypes.to_numpy(out.dtype)
     nodes = tree.leaves(args, Node)
     if _RANDOM.search(call.name):
@@ -44,7 +46,7 @@ def fallback(
     if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
         reason = f"{label} cannot be compiled.\n{REMEDIES}"
         return make(foreign.REFUSED, (), (reason,), *kind)
-    for node in nodes:
+    for node in () if call.name in LOWERINGS else nodes:
         if node.dtype.kind in "iu" and node.ndim <= 1 and node.size <= max(out.ndim, 1):
             call.value(node)  # it may be a size, or an axis, that set the shape of the result
     index = None if result is out else [item is out for item in result].index(True)

@@ -7,6 +7,7 @@ each derivative is compared with finite differences before it is used.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,9 +15,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
+from boat_ms._engine.frontend import differences
 from boat_ms._engine.ir.foreign import Kernel
+from boat_ms._engine.ir.graph import Node
 from boat_ms._mindspore import compiler
-from boat_ms.errors import UnsupportedOperationError
+from boat_ms.errors import BoatWarning, UnsupportedOperationError
 
 REMEDIES = (
     "Remedies: write it with other operations; give its Cell a stand-in with "
@@ -34,6 +37,8 @@ class Foreign(Kernel):
     function: Callable[..., Tensor] = field(compare=False)
     example: Sequence[np.ndarray] = field(compare=False)
     order: int = 0
+    #: For a derivative: of what, and in which argument.
+    source: tuple[Foreign, int] | None = field(default=None, compare=False)
 
     @functools.cached_property
     def runnable(self) -> Callable[..., Tensor]:
@@ -42,11 +47,50 @@ class Foreign(Kernel):
         return runnable
 
     def pullback(self, i: int, shape: tuple[int, ...], dtype: np.dtype) -> Foreign:
-        return _pullback(self, i, shape, dtype)
+        found = _attempt(self, i, shape, dtype)
+        if isinstance(found, str):
+            raise UnsupportedOperationError(f"{found}\n{REMEDIES}")
+        return found
+
+    def vjp(self, node: Node, g: Node, i: int) -> Node:
+        if self.order != 1 or not isinstance(_attempt(self, i, *node.kind), str):
+            return super().vjp(node, g, i)
+        assert self.source is not None
+        primal, along = self.source
+        _warn(self.label)
+        return differences.pullback_vjp(primal, along, node, g, i, _takes_double(primal))
 
 
 @functools.lru_cache(maxsize=256)
-def _pullback(foreign: Foreign, i: int, shape: tuple[int, ...], dtype: np.dtype) -> Foreign:
+def _warn(label: str) -> None:
+    warnings.warn(
+        f"MindSpore has no sound second derivative of {label}, so differences of its gradient "
+        "stand in. They are less exact, most of all near a kink or a pole. To avoid them, write "
+        "it with other operations, or give its Cell a stand-in with `boat.register_replacement`.",
+        BoatWarning,
+        stacklevel=2,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_double(foreign: Foreign) -> bool:
+    """Whether it and its first derivatives have kernels for float64."""
+    args = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in foreign.example]
+    single = foreign.runnable(*map(Tensor, foreign.example)).asnumpy()
+    try:
+        with compiler.probing():
+            out = foreign.runnable(*map(Tensor, args)).asnumpy()
+            for i in (i for i, a in enumerate(args) if a.dtype.kind == "f"):
+                if not isinstance(slope := _attempt(foreign, i, single.shape, single.dtype), str):
+                    _run(slope, [*args, out])
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return bool(out.dtype == np.float64)
+
+
+@functools.lru_cache(maxsize=256)
+def _attempt(foreign: Foreign, i: int, shape: tuple[int, ...], dtype: np.dtype) -> Foreign | str:
+    """The pullback, or why there is none."""
     names = [f"a{n}" for n in range(len(foreign.example))]
     listed = ", ".join(names)
     slope = compiler.define(
@@ -57,20 +101,21 @@ def _pullback(foreign: Foreign, i: int, shape: tuple[int, ...], dtype: np.dtype)
     )
     cotangent = np.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
     example = [*foreign.example, cotangent]
-    result = Foreign((foreign.key, i), foreign.label, function, example, foreign.order + 1)
+    order = foreign.order + 1
+    result = Foreign((foreign.key, i), foreign.label, function, example, order, (foreign, i))
     which = "a first" if result.order == 1 else "a second"
     try:
         with compiler.probing():
             right = _agrees(foreign, result, i)
     except (RuntimeError, TypeError, ValueError, NotImplementedError) as error:
-        raise UnsupportedOperationError(
+        return (
             f"MindSpore cannot compile {which} derivative of {foreign.label}.\n"
-            f"It says: {compiler.summary(error)}\n{REMEDIES}"
-        ) from None
+            f"It says: {compiler.summary(error)}"
+        )
     if not right:
-        raise UnsupportedOperationError(
+        return (
             f"MindSpore gives {which} derivative of {foreign.label} that disagrees with finite "
-            f"differences.\n{REMEDIES}"
+            "differences."
         )
     return result
 

@@ -14,6 +14,7 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._engine.frontend import guards
+from boat_ms._engine.frontend.missing import explaining_missing_kernels
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._mindspore import autograd, capture, compiler
 from boat_ms._support import tree
@@ -24,19 +25,25 @@ Substitute = Callable[..., Any]
 #: ``step(carry, *rows)`` gives the next carry and an output.
 Step = Callable[..., tuple[Sequence[Tensor], Tensor]]
 _SUBSTITUTES: dict[tuple[type, str], Substitute] = {}
+#: The places whose substitutes stand in for a missing kernel.
+_MISSING: set[tuple[type, str]] = set()
 _REPLACEMENTS: dict[type, Callable[..., Any]] = {}
 _LOCK = threading.RLock()
 _ACTIVE = capture.Current()
 
 
-def substitutes(*owners: Any, method: str = "__call__") -> Callable[[Substitute], Substitute]:
+def substitutes(
+    *owners: Any, method: str = "__call__", missing: bool = False
+) -> Callable[[Substitute], Substitute]:
     """Run ``function(sandbox, original, self, *args)`` in place of a method of stock classes.
 
     This is for what must be caught before it runs: randomness, side effects, missing kernels.
+    One for a ``missing`` kernel also runs under `Sandbox.supplying`.
     """
 
     def register(function: Substitute) -> Substitute:
         _SUBSTITUTES.update({(owner, method): function for owner in owners})
+        _MISSING.update((owner, method) for owner in owners if missing)
         return function
 
     return register
@@ -142,6 +149,8 @@ class Sandbox:
         self.scan: Callable[..., tuple[Sequence[Tensor], Tensor]] = eager_scan
         #: Runs a block under ``Cell.recompute``. A trace puts one in its place that records that.
         self.recompute: Callable[..., Any] = lambda block, /, *args, **kw: block(*args, **kw)
+        #: Whether it is `supplying`.
+        self.outside = False
         self._replacements = dict(_REPLACEMENTS) if replace else {}
 
     @property
@@ -188,12 +197,30 @@ class Sandbox:
                 plain,
                 autograd.recording(False),
                 capture.patched(patches),
+                explaining_missing_kernels(),
             ):
                 yield
         finally:
             for cell, training in modes.values():  # parents come before their children
                 if cell.training != training:
                     cell.set_train(training)
+
+    @contextlib.contextmanager
+    def supplying(self) -> Iterator[None]:
+        """Only stand in for missing kernels, in code that is no loss and may change anything."""
+        self.outside = True
+
+        def call(original: Substitute, cell: nn.Cell, *args: Any, **kwargs: Any) -> Any:
+            result = original(cell, *args, **kwargs)
+            compiler.synchronize()  # so that an error is raised within its Cell
+            return result
+
+        patches: dict[tuple[type, str], Substitute] = {(nn.Cell, "__call__"): call}
+        patches |= {place: functools.partial(_SUBSTITUTES[place], self) for place in _MISSING}
+        plain = compiler.environment("MS_JIT", "0")
+        with _LOCK, plain, capture.patched(patches), explaining_missing_kernels():
+            yield
+            compiler.synchronize()
 
     def _call_cell(self, original: Substitute, cell: nn.Cell, *args: Any, **kwargs: Any) -> Any:
         if (block := capture.recomputed(cell)) is not None:

@@ -28,13 +28,12 @@ class Kernel(abc.ABC):
     def pullback(self, i: int, shape: Shape, dtype: np.dtype) -> Kernel:
         """From the arguments and the result's cotangent to that of argument ``i``."""
 
+    def vjp(self, node: Node, g: Node, i: int) -> Node:
+        return call(self.pullback(i, *node.kind), [*node.args, g], *node.args[i].kind)
+
 
 def call(kernel: Kernel, args: Sequence[Node], shape: Sequence[int], dtype: Any) -> Node:
     return make(FOREIGN, args, (kernel,), shape, dtype)
-
-
-def _foreign_vjp(node: Node, g: Node, i: int) -> Node:
-    return call(node.params[0].pullback(i, *node.kind), [*node.args, g], *node.args[i].kind)
 
 
 def _foreign_batch(node: Node, *args: Node) -> Node:
@@ -48,7 +47,7 @@ def _foreign_batch(node: Node, *args: Node) -> Node:
     return p.stack([call(node.params[0], row(task), node.shape, node.dtype) for task in tasks])
 
 
-FOREIGN = Op("foreign", vjp=_foreign_vjp, batch=_foreign_batch)
+FOREIGN = Op("foreign", vjp=lambda node, g, i: node.params[0].vjp(node, g, i), batch=_foreign_batch)
 
 
 @dataclass(frozen=True)

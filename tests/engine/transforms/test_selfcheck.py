@@ -212,9 +212,7 @@ def test_an_operation_with_no_rule_uses_mindspore_s(monkeypatch):
     assert_right(build(through(ops.sin)), slope(np.cos))
 
 
-def test_a_missing_second_derivative_names_the_cell_the_line_and_the_remedies(
-    monkeypatch, tmp_path, capfd
-):
+def test_a_missing_second_derivative_is_differenced_with_a_warning(monkeypatch, tmp_path, capfd):
     class Head(nn.Cell):
         def construct(self, x):
             return ops.elu(x)
@@ -222,12 +220,12 @@ def test_a_missing_second_derivative_names_the_cell_the_line_and_the_remedies(
     for name in [name for name in LOWERINGS if name.startswith("Elu")]:
         monkeypatch.delitem(LOWERINGS, name)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(boat.UnsupportedOperationError) as caught:
-        build(through(Head())).step(DATA, None)
-    message = str(caught.value)
+    with pytest.warns(boat.BoatWarning, match="differences of its gradient") as caught:
+        assert_right(build(through(Head())), slope(lambda x: np.exp(np.minimum(x, 0))))
+    message = str(caught[0].message)
     assert "second derivative of Elu" in message
     assert "in Cell Head at test_selfcheck.py:" in message
-    assert "register_replacement" in message and 'mode="eager"' in message
+    assert "register_replacement" in message
     assert message.count("\n") < 4 and ".cc" not in message
     assert (list(tmp_path.iterdir()), capfd.readouterr().err) == ([], "")
     right = slope(lambda w: np.where(w > 0, 1, np.exp(w)))

@@ -10,6 +10,7 @@ from boat_ms._engine.frontend.lowering import (  # noqa: F401  (each registers i
     arithmetic,
     convolution,
     indexing,
+    linalg,
     losses,
     normalization,
     padding,
@@ -17,9 +18,14 @@ from boat_ms._engine.frontend.lowering import (  # noqa: F401  (each registers i
     products,
     reductions,
     resampling,
+    sampling,
     scatters,
+    sequences,
     shapes,
+    statistics,
     subscripts,
+    transformers,
+    windows,
 )
 from boat_ms._engine.frontend.lowering.registry import ASCEND_ONLY, LOWERINGS, Call, lower
 

@@ -10,23 +10,23 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from boat_ms._engine.frontend.lowering.registry import Call, directly, lowers
+from boat_ms._engine.frontend.lowering.registry import Call, aliases, directly, lowers
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import BOOL, Node, is_float
+from boat_ms._engine.ir.graph import BOOL, INDEX, Node, is_float
 
 
 def _logical(function: Any) -> Any:
     return lambda *args: function(*(p.cast(x, BOOL) for x in p.align(*args)))
 
 
-def _bitwise(function: Any) -> Any:
-    def lowering(a: Any, b: Any) -> Any:
-        a, b = p.align(a, b)
-        if a.dtype != BOOL:
-            raise NotImplementedError
-        return function(a, b)
+def _bit_xor(a: Any, b: Any) -> Node:
+    a, b = p.align(a, b)
+    return _xor(a, b) if a.dtype == BOOL else a ^ b
 
-    return lowering
+
+def _bit_or(a: Any, b: Any) -> Node:
+    a, b = p.align(a, b)
+    return a | b if a.dtype == BOOL else a ^ b ^ (a & b)
 
 
 def _xor(a: Node, b: Node) -> Node:
@@ -90,11 +90,7 @@ def _round(x: Node, decimals: int = 0) -> Node:
     """Halves go to the even neighbour."""
     if decimals:
         return p.quotient(_round(x * 10.0**decimals), 10.0**decimals)
-    if not x.is_float:
-        return x
-    low = p.floor(x)
-    odd = low - 2 * p.floor(low * 0.5) > 0
-    return low + p.cast((x - low > 0.5) | (p.equal(x - low, 0.5) & odd), x.dtype)
+    return p.round_to_even(x) if x.is_float else x
 
 
 def _asinh(x: Node) -> Node:
@@ -103,11 +99,41 @@ def _asinh(x: Node) -> Node:
     return side * p.log1p(size + size * (size / (1 + p.sqrt(1 + size * size))))
 
 
+def _atan2(y: Any, x: Any) -> Node:
+    """From the smaller of the two ratios, so that no derivative meets a division by zero."""
+    y, x = p.align(y, x, floating=True)
+    steep = p.absolute(y) > p.absolute(x)
+    top, bottom = p.where(steep, -x, y), p.where(steep, y, x)
+    turns = p.where(steep, p.full((), 0.5, y.dtype), p.cast(x < 0, y.dtype))
+    ratio = p.quotient(top, p.where(p.equal(bottom, 0), 1, bottom))
+    return p.atan(ratio) + p.where(y < 0, -turns, turns) * math.pi
+
+
+def _log_add_exp(a: Any, b: Any) -> Node:
+    a, b = p.align(a, b, floating=True)
+    larger, smaller = p.where(a > b, a, b), p.where(a > b, b, a)
+    return larger + p.softplus(p.where(p.absolute(larger) < math.inf, smaller - larger, 0))
+
+
+def _sinc(x: Node) -> Node:
+    angle = x * math.pi
+    small, square = p.absolute(angle) < 0.25, angle * angle
+    safe = p.where(small, 1, angle)
+    return p.where(
+        small, 1 - square / 6 * (1 - square / 20 * (1 - square / 42)), p.sin(safe) / safe
+    )
+
+
 def _unless_zero(guard: Any, function: Any, a: Any, b: Any) -> Node:
     """``function(a, b)``, or zero where ``guard`` is, with no NaN in any derivative."""
     guard, a, b = p.align(guard, a, b)
     zero = p.equal(guard, 0)
     return p.where(zero, 0, function(a, p.where(zero, 1, b)))
+
+
+def _x_log_y(a: Any, b: Any) -> Node:
+    a, b = p.align(a, b, floating=True)
+    return a * p.log(p.where(p.equal(a, 0) & (b <= 0), 1, b))
 
 
 def _nan_to_num(x: Node, nan: Any = None, high: Any = None, low: Any = None) -> Node:
@@ -128,22 +154,22 @@ def _is_close(a: Node, b: Node, rtol: float, atol: float, equal_nan: bool) -> No
 directly(
     {
         "Add": p.add,
-        "AddExt AddScalar": lambda a, b, alpha=1: p.add(a, b if alpha == 1 else b * alpha),
+        "AddExt": lambda a, b, alpha=1: p.add(a, b if alpha == 1 else b * alpha),
         "AddN": lambda terms: functools.reduce(p.add, terms),
         "Addcmul": lambda x, a, b, value: x + a * b * value,
         "Addcdiv": lambda x, a, b, value: x + a / b * value,
-        "Lerp LerpScalar": lambda start, end, weight: start + (end - start) * weight,
+        "Lerp": lambda start, end, weight: start + (end - start) * weight,
         "Sub": p.sub,
-        "SubExt SubScalar": lambda a, b, alpha=1: p.sub(a, b if alpha == 1 else b * alpha),
+        "SubExt": lambda a, b, alpha=1: p.sub(a, b if alpha == 1 else b * alpha),
         "SquaredDifference": lambda a, b: p.power(a - b, 2),
         "Mul Muls": p.mul,
-        "DivMod DivMods": _divide,
+        "DivMod": _divide,
         "DivNoNan": lambda a, b: _unless_zero(b, p.quotient, a, b),
-        "Xlogy": lambda a, b: a * p.log(p.where(p.equal(a, 0) & (b <= 0), 1, b)),
+        "Xlogy": _x_log_y,
         "FloorDiv": lambda a, b: _divide(a, b, 2),
         "FloorMod": lambda a, b: _remainder(a, b, p.floor),
         "Mod": lambda a, b: _remainder(a, b, _trunc),
-        "Pow PowTensorScalar PowScalarTensor": p.power,
+        "Pow": p.power,
         "Neg": p.neg,
         "Abs": p.absolute,
         "Square": lambda x: x * x,
@@ -166,7 +192,10 @@ directly(
         "Asinh": _asinh,
         "Acosh": lambda x: p.log(x + p.sqrt((x - 1) * (x + 1))),
         "Atanh": lambda x: 0.5 * (p.log1p(x) - p.log1p(-x)),
+        "Atan2": _atan2,
+        "Sinc": _sinc,
         "Erf": p.erf,
+        "Erfc": lambda x: 1 - p.erf(x),
         "Sign": p.sign,
         "Floor": p.floor,
         "Ceil": lambda x: -p.floor(-x),
@@ -176,27 +205,72 @@ directly(
         "Minimum": p.minimum,
         "ClampScalar ClampTensor": _clamp,
         "Select": p.where,
-        "MaskedFill MaskedFillScalar": lambda x, mask, value: p.where(mask, value, x),
+        "MaskedFill": lambda x, mask, value: p.where(mask, value, x),
         "NanToNum": _nan_to_num,
         "IsNan": lambda x: ~p.equal(x, x),
         "IsInf": lambda x: p.equal(p.absolute(x), math.inf),
         "IsFinite": lambda x: p.absolute(x) < math.inf,
         "IsClose": _is_close,
         "Greater": p.greater,
-        "GreaterEqual GreaterEqualScalar": p.greater_equal,
-        "Less LessScalar": _less,
+        "GreaterEqual": p.greater_equal,
+        "Less": _less,
         "LessEqual": lambda a, b: p.greater_equal(b, a),
         "Equal EqScalar": p.equal,
-        "NotEqual NeScalar": lambda a, b: ~p.equal(a, b),
+        "NotEqual": lambda a, b: ~p.equal(a, b),
         "LogicalAnd": _logical(p.logical_and),
         "LogicalOr": _logical(p.logical_or),
         "LogicalNot": _logical(p.logical_not),
         "LogicalXor": _logical(_xor),
-        "BitwiseAnd": _bitwise(p.logical_and),
-        "BitwiseOr": _bitwise(p.logical_or),
-        "BitwiseXor": _bitwise(_xor),
+        "BitwiseAnd": lambda a, b: a & b,
+        "BitwiseOr": _bit_or,
+        "BitwiseXor": _bit_xor,
         "StopGradient": p.stop_gradient,
     }
+)
+directly(
+    {
+        "Exp2": lambda x: p.power(2.0, x),
+        "Log2": lambda x: p.log(x) / math.log(2),
+        "Log10": lambda x: p.log(x) / math.log(10),
+        "LogAddExp": _log_add_exp,
+        "LogAddExp2": lambda a, b: _log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2),
+        "Frac": lambda x: x - _trunc(x),
+        "IsNegInf": lambda x: p.equal(x, -math.inf),
+        "BitwiseNot": lambda x: ~x if x.dtype == BOOL else -1 - x,
+        "EqualExt": lambda a, b: (
+            p.equal(p.total(p.cast(~p.equal(a, b), INDEX), keep=False), 0)
+            if a.shape == b.shape
+            else p.full((), False, BOOL)
+        ),
+    },
+    kernel=False,
+)
+aliases(
+    ACos="AcosExt",
+    Acosh="AcoshExt",
+    AddExt="AddScalar",
+    Addcdiv="AddcdivExt",
+    Addcmul="AddcmulExt",
+    Asin="AsinExt",
+    Asinh="AsinhExt",
+    Atan="AtanExt",
+    Atan2="Atan2Ext",
+    BitwiseAnd="BitwiseAndScalar BitwiseAndTensor",
+    BitwiseOr="BitwiseOrScalar BitwiseOrTensor",
+    BitwiseXor="BitwiseXorScalar BitwiseXorTensor",
+    DivMod="DivMods",
+    FloorDiv="FloorDivScalar",
+    FloorMod="RemainderTensorTensor RemainderTensorScalar RemainderScalarTensor",
+    GreaterEqual="GreaterEqualScalar",
+    Lerp="LerpScalar",
+    Less="LessScalar",
+    MaskedFill="MaskedFillScalar",
+    Mod="FmodScalar FmodTensor",
+    NotEqual="NeScalar",
+    Pow="PowTensorScalar PowScalarTensor",
+    Select="SelectV2",
+    SubExt="SubScalar",
+    Xlogy="XLogYScalarOther XLogYScalarSelf",
 )
 
 

@@ -117,9 +117,10 @@ def _gather_elements(call: Call, x: Node, axis: Any, index: Node) -> Node:
 
 
 @lowers("GatherNd")
-def _gather_nd(call: Call, x: Node, index: Node) -> Node:
+@lowers("GatherNdExt", kernel=False)
+def _gather_nd(x: Node, index: Node) -> Node:
     rows, count = coordinates(index, x.shape)
-    return p.reshape(p.take(p.reshape(x, (count, -1)), rows, 0), call.shape)
+    return p.take(p.reshape(x, (count, *x.shape[index.shape[-1] :])), rows, 0)
 
 
 @lowers("MaskedSelect")
@@ -137,3 +138,32 @@ def _one_hot(call: Call, index: Node, depth: Any, on: Node, off: Node, axis: int
         index = in_range(index, depth)
     rows = p.move_axis(p.one_hot(index, depth, on.dtype), -1, axis)
     return rows if (p.scalar_of(on), p.scalar_of(off)) == (1, 0) else p.where(rows > 0, on, off)
+
+
+@lowers("OneHotExt", kernel=False)
+def _one_hot_checked(call: Call, index: Node, depth: int, on: Node, off: Node, axis: int) -> Node:
+    depth = int(call.value(index).max()) + 1 if depth == -1 else depth
+    return p.move_axis(p.where(p.one_hot(in_range(index, depth), depth, bool), on, off), -1, axis)
+
+
+@lowers("Embedding", kernel=False)
+def _embedding(
+    index: Node, table: Node, padding: int | None, limit: float | None, _: float, scaled: bool
+) -> Node:
+    if limit is not None or scaled:  # one writes to the table; the other is no true gradient
+        raise NotImplementedError
+    rows = p.take(table, in_range(index, table.shape[0]), 0)
+    if padding is None:
+        return rows
+    fixed = p.equal(p.reshape(index, (*index.shape, 1)), padding % table.shape[0])
+    return p.where(fixed, p.stop_gradient(rows), rows)
+
+
+@lowers("IndexSelect", kernel=False)
+def _index_select(x: Node, axis: int, index: Node) -> Node:
+    return p.take(x, wrapped(p.reshape(index, (-1,)), x.shape[axis]), axis)
+
+
+@lowers("Take", kernel=False)
+def _take_flat(x: Node, index: Node) -> Node:
+    return p.take(p.reshape(x, (-1,)), wrapped(index, x.size), 0)

@@ -49,6 +49,19 @@ def _sparse_softmax(x: Node, labels: Node) -> Node:
     return -p.mean(chosen, keep=False)
 
 
+def _divergence(x: Node, target: Node, reduction: int, logarithm: bool) -> Node:
+    if logarithm:
+        return _reduced(p.exp(target) * (target - x), reduction)
+    return _reduced(target * (p.log(p.where(p.equal(target, 0), 1, target)) - x), reduction)
+
+
+def _cosine_embedding(a: Node, b: Node, target: Node, margin: float, reduction: int) -> Node:
+    ab, aa, bb = (p.total(x * y, -1, keep=False) for x, y in ((a, b), (a, a), (b, b)))
+    cosine = ab / p.sqrt((aa + _TINY) * (bb + _TINY))
+    apart = p.where(p.equal(target, -1), p.relu(cosine - margin), 0)
+    return _reduced(p.where(p.equal(target, 1), 1 - cosine, apart), reduction)
+
+
 directly(
     {
         "BinaryCrossEntropy": _binary,
@@ -57,6 +70,15 @@ directly(
         "SparseSoftmaxCrossEntropyWithLogits": _sparse_softmax,
         "L2Loss": lambda x: 0.5 * p.vdot(x, x),
     }
+)
+directly(
+    {
+        "MSELossExt": lambda x, target, reduction: _reduced(p.power(x - target, 2), reduction),
+        "L1LossExt": lambda x, target, reduction: _reduced(p.absolute(x - target), reduction),
+        "KLDiv": _divergence,
+        "CosineEmbeddingLoss": _cosine_embedding,
+    },
+    kernel=False,
 )
 
 

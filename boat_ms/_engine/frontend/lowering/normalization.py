@@ -52,7 +52,7 @@ def _local_response(call: Call, x: Node) -> Node:
     return x * p.power(op.bias + op.alpha * energy, -op.beta)
 
 
-def _norm(x: Node, order: float, axes: Any) -> Node:
+def norm(x: Node, order: float, axes: Any) -> Node:
     """The p-norm. Its derivatives at the origin are taken as zero."""
     if order == 2:
         return p.safe_sqrt(p.total(x * x, axes))
@@ -75,11 +75,11 @@ def _norm(x: Node, order: float, axes: Any) -> Node:
 @lowers("LpNorm")
 def _lp_norm(call: Call, x: Node) -> Node:
     axes = call.op.axis
-    return p.reshape(_norm(x, call.op.p, None if axes in ((), []) else axes), call.shape)
+    return p.reshape(norm(x, call.op.p, None if axes in ((), []) else axes), call.shape)
 
 
 @lowers("Cdist")
 def _distances(call: Call, a: Node, b: Node, order: float) -> Node:
     rows = p.reshape(a, (*a.shape[:-1], 1, a.shape[-1]))
     columns = p.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
-    return p.reshape(_norm(rows - columns, order, -1), call.shape)
+    return p.reshape(norm(rows - columns, order, -1), call.shape)

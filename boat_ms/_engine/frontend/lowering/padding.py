@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from boat_ms._engine.frontend.lowering.indexing import in_range
-from boat_ms._engine.frontend.lowering.registry import Call, lowers
+from boat_ms._engine.frontend.lowering.registry import Call, directly, lowers
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Node
 
@@ -48,12 +48,44 @@ def _pad_from_last_axis(call: Call, x: Node, widths: Any, value: Any = None) -> 
     return _padded(x, pairs[::-1].tolist(), mode, value)
 
 
+@lowers("ConstantPadND", "ReflectionPad1D", "ReflectionPad2D", "ReflectionPad3D", kernel=False)
+@lowers("ReplicationPad1D", "ReplicationPad2D", "ReplicationPad3D", kernel=False)
+def _pad_by_name(call: Call, x: Node, widths: tuple[int, ...], value: Any = None) -> Node:
+    mode = {"Con": "constant", "Ref": "reflect", "Rep": "edge"}[call.name[:3]]
+    return _padded(x, np.reshape(widths, (-1, 2))[::-1].tolist(), mode, value)
+
+
 @lowers("Tile")
-def _tile(call: Call, x: Node, *_: Any) -> Node:
-    sizes = (1,) * (len(call.shape) - x.ndim) + x.shape
-    single = [k for n in sizes for k in (1, n)]
-    repeated = [k for n, m in zip(sizes, call.shape, strict=True) for k in (m // max(n, 1), n)]
-    return p.reshape(p.broadcast(p.reshape(x, single), repeated), call.shape)
+@lowers("Repeat", kernel=False)
+def _tile(x: Node, counts: tuple[int, ...]) -> Node:
+    rank = max(x.ndim, len(counts))
+    sizes, counts = ((1,) * (rank - len(given)) + given for given in (x.shape, counts))
+    pairs = list(zip(counts, sizes, strict=True))
+    single = p.reshape(x, [k for n in sizes for k in (1, n)])
+    repeated = p.broadcast(single, [k for pair in pairs for k in pair])
+    return p.reshape(repeated, [count * n for count, n in pairs])
+
+
+@lowers("RepeatInterleaveInt", "RepeatInterleaveTensor", kernel=False)
+def _repeat_each(x: Node, counts: int | tuple[int, ...], axis: int | None, *_: Any) -> Node:
+    x, axis = (p.reshape(x, (-1,)), 0) if axis is None else (x, axis % x.ndim)
+    if not isinstance(counts, int):
+        return p.take(x, p.constant(np.repeat(np.arange(x.shape[axis]), counts), INDEX), axis)
+    before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    repeated = p.broadcast(p.reshape(x, (*before, n, 1, *after)), (*before, n, counts, *after))
+    return p.reshape(repeated, (*before, n * counts, *after))
+
+
+@lowers("Roll", kernel=False)
+def _roll(x: Node, shifts: int | tuple[int, ...], axes: int | tuple[int, ...] | None) -> Node:
+    if axes is None or axes == ():
+        return p.reshape(_roll(p.reshape(x, (-1,)), shifts, 0), x.shape)
+    if np.size(shifts) != np.size(axes):
+        raise ValueError(f"it needs one shift for each axis, not {shifts} for {axes}")
+    for shift, axis in zip(np.ravel(shifts).tolist(), np.ravel(axes).tolist(), strict=True):
+        n = x.shape[axis]
+        x = p.concat(p.split(x, [n - shift % n, shift % n], axis)[::-1], axis) if n else x
+    return x
 
 
 @lowers("ReverseV2")
@@ -74,9 +106,10 @@ def _reverse_sequences(call: Call, x: Node, lengths: Node) -> Node:
 
 
 @lowers("Tril", "Triu")
+@lowers("TrilExt", kernel=False)
 def _triangle(call: Call, x: Node, diagonal: int | None = None) -> Node:
     diagonal = call.op.diagonal if diagonal is None else diagonal
-    part = np.tril if call.name == "Tril" else np.triu
+    part = np.tril if call.name.startswith("Tril") else np.triu
     return p.where(p.constant(part(np.ones(x.shape[-2:], bool), diagonal)), x, False)
 
 
@@ -89,6 +122,17 @@ def _diagonal(x: Node, offset: int = 0, first: int = 0, second: int = 1) -> Node
 def _trace(call: Call, x: Node, *options: Any) -> Node:
     entries = _diagonal(x, *options[:3])
     return entries if call.name == "Diagonal" else p.total(entries, -1, keep=False)
+
+
+@lowers("DiagExt", kernel=False)
+def _diagonal_or_matrix(x: Node, offset: int) -> Node:
+    if x.ndim == 2:
+        return _diagonal(x, offset)
+    return p.take_padded(x, np.diag(np.arange(1, x.size + 1), offset) - 1, 0)
+
+
+directly({"TraceExt": lambda x: p.total(_diagonal(x), keep=False)}, kernel=False)
+directly({"DiagonalView": _diagonal})
 
 
 @lowers("Diag")

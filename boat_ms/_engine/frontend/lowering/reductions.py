@@ -30,7 +30,7 @@ def _merged(x: Node, axes: tuple[int, ...]) -> Node:
     return p.reshape(p.transpose(x, [*others, *axes]), [*(x.shape[a] for a in others), -1])
 
 
-def _reversed(x: Node) -> Node:
+def in_reverse(x: Node) -> Node:
     """Numbers in the opposite order to those of ``x``."""
     # The least integer has no negative.
     return -x if x.is_float else -1 - (x if x.dtype.kind == "i" else p.cast(x, np.int64))
@@ -66,7 +66,7 @@ def _std(call: Call, x: Node, axis: Any, unbiased: bool, *_: Any) -> list[Node]:
     return [p.reshape(spread, call.shape), p.reshape(mean, call.shape)]
 
 
-@lowers("ReduceAny", "Any", "AnyExt", "ReduceAll", "All")
+@lowers("ReduceAny", "Any", "AnyExt", "ReduceAll")
 def _any(call: Call, x: Node, axis: Any = None, *_: Any) -> Node:
     every, truth = call.name.endswith("All"), p.cast(x, BOOL)
     found = p.total(p.cast(~truth if every else truth, FLOAT), _axes(call, x, axis)) > 0
@@ -81,12 +81,12 @@ def _max(call: Call, x: Node, axis: Any = None, *_: Any) -> Node:
 
 @lowers("ReduceMin", "Min")
 def _min(call: Call, x: Node, axis: Any = None, *_: Any) -> Node:
-    return _reversed(_max(call, _reversed(x), axis))
+    return in_reverse(_max(call, in_reverse(x), axis))
 
 
 def _winner(call: Call, x: Node, axis: int) -> Node:
     x = p.cast(x, INDEX) if x.dtype == BOOL else x
-    x = _reversed(x) if "min" in call.name.lower() else x
+    x = in_reverse(x) if "min" in call.name.lower() else x
     if x.is_float:  # the kernel passes over NaN, unless it starts with one
         later = p.arange(x.shape[axis], axis % x.ndim, x.ndim) > 0
         x = p.where(~p.equal(x, x) & later, -math.inf, x)
@@ -109,7 +109,7 @@ def _extreme(call: Call, x: Node, axis: int, *_: Any) -> list[Node]:
 
 @lowers("Sort")
 def _sort(call: Call, x: Node) -> list[Node]:
-    order = p.argsort(_reversed(x) if call.op.descending else x, call.op.axis)
+    order = p.argsort(in_reverse(x) if call.op.descending else x, call.op.axis)
     return [p.take_along(x, order, call.op.axis), order]
 
 
@@ -148,7 +148,7 @@ def _median(call: Call, x: Node) -> list[Node]:
     return [p.reshape(part, call.shape) for part in (pick(x, index, -1), index)]
 
 
-def _delayed(x: Node, axis: int, steps: int, reverse: bool, fill: float) -> Node:
+def delayed(x: Node, axis: int, steps: int, reverse: bool, fill: float) -> Node:
     n = x.shape[axis]
     if reverse:
         return p.pad(p.narrow(x, axis, steps, n), axis, 0, steps, fill)
@@ -158,13 +158,13 @@ def _delayed(x: Node, axis: int, steps: int, reverse: bool, fill: float) -> Node
 @lowers("CumSum")
 def _cumsum(call: Call, x: Node, axis: Any, exclusive: bool, reverse: bool) -> Node:
     axis = call.static(axis)
-    return p.cumsum(_delayed(x, axis, 1, reverse, 0) if exclusive else x, axis, reverse)
+    return p.cumsum(delayed(x, axis, 1, reverse, 0) if exclusive else x, axis, reverse)
 
 
 @lowers("CumProd")
 def _cumprod(call: Call, x: Node, axis: Any, exclusive: bool, reverse: bool) -> Node:
     axis = call.static(axis)
-    x = _delayed(x, axis, 1, reverse, 1) if exclusive else x
+    x = delayed(x, axis, 1, reverse, 1) if exclusive else x
     for doubling in range((x.shape[axis] - 1).bit_length()):
-        x = x * _delayed(x, axis, 2**doubling, reverse, 1)
+        x = x * delayed(x, axis, 2**doubling, reverse, 1)
     return x

@@ -97,6 +97,13 @@ def directly(table: dict[str, Lowering], kernel: bool = True) -> None:
         lowers(*names.split(), kernel=kernel)(function)
 
 
+def aliases(**table: str) -> None:
+    """Give each lowering further, space-separated names, which only Ascend has a kernel for."""
+    for known, names in table.items():
+        LOWERINGS.update(dict.fromkeys(names.split(), LOWERINGS[known]))
+        ASCEND_ONLY.update(names.split())
+
+
 def lower(call: Call, args: Sequence[Any]) -> list[Node | None]:
     """A node for each result; None where the engine has no rule."""
     nodes: list[Any] = _results(call, args)
@@ -122,8 +129,12 @@ def _results(call: Call, args: Sequence[Any]) -> list[Node]:
 def _left_out(call: Call, args: Sequence[Any], results: list[Node]) -> list[Node]:
     """The arguments that the results neither use nor are declared to ignore."""
     given = tree.leaves(args, Node)
-    # Leading floats are what the operation works on, even where they drop out, as in `x[:0]`.
-    operands = len(tree.leaves(args[:1], Node)) if given and given[0].is_float else 0
+    # The first argument is what the operation works on, even where it drops out, as in `x**0`.
+    operands = (
+        len(tree.leaves(args[:1], Node))
+        if given and (given[0].is_float or not results[0].size)
+        else 0
+    )
 
     def unused(nodes: list[Node], outputs: list[Node], ignored: set[Node]) -> list[Node]:
         used = ignored.union(ordered(outputs, set(nodes).__contains__))

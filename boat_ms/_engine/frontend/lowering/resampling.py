@@ -32,7 +32,8 @@ def _measured(call: Call, size: tuple[int, ...], axis: int) -> np.ndarray:
     return np.moveaxis(response[:, 0], axis + 1, 1).reshape(n, response.shape[axis + 2], -1)[..., 0]
 
 
-def _applied(x: Node, matrix: np.ndarray, axis: int) -> Node:
+def applied(x: Node, matrix: np.ndarray, axis: int) -> Node:
+    """``x`` times ``matrix[input, output]`` along an axis."""
     n, m = matrix.shape
     if ((matrix != 0).sum(0) == 1).all() and (matrix.sum(0) == 1).all():
         return p.take(x, p.constant(matrix.argmax(0), INDEX), axis)
@@ -57,5 +58,5 @@ def _resample(call: Call, x: Node, *_: Any) -> Node:
     if not corner > 0:
         raise NotImplementedError
     for axis, matrix in enumerate(matrices):
-        x = _applied(x, matrix / corner if axis else matrix, x.ndim - rank + axis)
+        x = applied(x, matrix / corner if axis else matrix, x.ndim - rank + axis)
     return x

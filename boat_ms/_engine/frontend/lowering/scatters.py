@@ -81,9 +81,29 @@ def _scatter_elements(call: Call, x: Node, *args: Any) -> Node:
     )
 
 
+@lowers("ScatterAddExt", kernel=False)
+def _scatter_add(call: Call, x: Node, *args: Any) -> Node:
+    return _scatter_elements(call, x, *args, 1)
+
+
+@lowers("IndexAddExt", kernel=False)
+def _index_add(x: Node, axis: int, index: Node, values: Node, alpha: Any) -> Node:
+    index = in_range(p.reshape(index, (-1,)), x.shape[axis])
+    return x + p.scatter(values * alpha, index, axis % x.ndim, x.shape[axis])
+
+
+@lowers("MaskedScatter", kernel=False)
+def _masked_scatter(x: Node, mask: Node, values: Node) -> Node:
+    mask = p.broadcast(mask, x.shape)
+    taken = p.cumsum(p.reshape(p.cast(mask, INDEX), (-1,)), 0)
+    index = in_range(p.reshape(p.maximum(taken - 1, 0), x.shape), values.size)
+    return p.where(mask, p.take(p.reshape(values, (-1,)), index, 0), x)
+
+
 @lowers("IndexFill")
-def _index_fill(call: Call, x: Node, axis: Any, index: Node, value: Node) -> Node:
-    axis = call.static(axis) % x.ndim
+@lowers("IndexFillScalar", "IndexFillTensor", kernel=False)
+def _index_fill(x: Node, axis: int, index: Node, value: Any) -> Node:
+    axis, value = axis % x.ndim, as_node(value, x.dtype)
     hits = p.scatter(p.full(index.shape, 1), wrapped(index, x.shape[axis]), 0, x.shape[axis])
     return p.where(p.reshape(hits > 0, (-1, *[1] * (x.ndim - axis - 1))), value, x)
 

@@ -84,6 +84,9 @@ def _get(call: Call, x: Node, key: Any) -> Node:
 @lowers("setitem")
 def _set(call: Call, x: Node, key: Any, value: Any) -> Node:
     value = as_node(call.static(value) if isinstance(value, list | tuple) else value, x.dtype)
+    if (key is Ellipsis or key == slice(None)) and value.ndim <= x.ndim:
+        call.ignore(x)
+        return p.broadcast(value, x.shape)
     if _is_mask(key) and value.size == 1:  # needs no look at the mask
         mask = p.reshape(key, key.shape + (1,) * (x.ndim - key.ndim))
         return p.where(mask, p.reshape(value, ()), x)
@@ -110,3 +113,15 @@ def strided_key(starts: Any, stops: Any, steps: Any, *masks: int) -> tuple[Any, 
 @lowers("StridedSlice")
 def _strided_slice(call: Call, x: Node, *args: Any) -> Node:
     return _get(call, x, strided_key(*call.static(args)))
+
+
+@lowers("SliceExt", "SliceExtView", kernel=False)
+def _slice_axis(x: Node, axis: int, start: int, stop: int, step: int) -> Node:
+    return _take(x, p.constant(np.arange(x.shape[axis])[start:stop:step], INDEX), axis % x.ndim)
+
+
+@lowers("Index", "InnerIndex", kernel=False)
+def _index(call: Call, x: Node, indices: Any) -> Node:
+    """An empty Tensor stands for a whole axis."""
+    key = tuple(slice(None) if 0 in index.shape else index for index in indices)
+    return _selected(x, _items(call, key, x.ndim))

@@ -7,8 +7,10 @@ CPU kernel, or has a wrong eager derivative. The eager mode runs the substitutes
 from boat_ms._engine.frontend.substitutes import (  # noqa: F401  (each registers its substitutes)
     effects,
     einsum,
+    inplace,
     layers,
     losses,
+    overloads,
     randomness,
     recurrent,
     sparse,

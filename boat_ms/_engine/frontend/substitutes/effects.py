@@ -4,10 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspore import Parameter, Tensor, ops
+import mindspore as ms
+from mindspore import Parameter, Tensor, mint, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes, write_error
-from boat_ms._mindspore import storage
+from boat_ms._engine.frontend.substitutes.inplace import write
+from boat_ms._mindspore import dispatch, storage
+
+_STOCK = ops.BatchNorm.__call__
+
+
+def _now(box: Sandbox, statistic: Any) -> Any:
+    return box.statistics.get(id(statistic), (statistic, statistic))[1]
+
+
+def _track(box: Sandbox, x: Tensor, channel: int, running: Any, momentum: Any) -> None:
+    """Note the running mean and variance that a real step would leave."""
+    axes, count = tuple(a for a in range(x.ndim) if a != channel), x.size // x.shape[channel]
+    centre = x.mean(axes, True)
+    spread = ops.square(x - centre).mean(axes, True) * (count / max(count - 1, 1))
+    for statistic, seen in zip(running, (centre, spread), strict=True):
+        if isinstance(statistic, Parameter):
+            old = _now(box, statistic)
+            new = old + (seen.reshape(old.shape) - old) * momentum
+            box.statistics[id(statistic)] = (statistic, new)
 
 
 @substitutes(ops.BatchNorm)
@@ -17,28 +37,65 @@ def _batch_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state: An
     channels_last = op.data_format not in (0, "NCHW")
     kernel = ops.BatchNorm(training, op.epsilon, op.momentum, "NHWC" if channels_last else "NCHW")
     if not training:
-        stored = (box.statistics.get(id(s), (s, s))[1] for s in (mean, variance))
+        stored = (_now(box, s) for s in (mean, variance))
         return original(kernel, x, scale, shift, *stored)
     if box.batch_norm == "running":
-        axes = tuple(a for a in range(x.ndim) if a != (x.ndim - 1 if channels_last else 1))
-        count = x.size // scale.size
-        centre = x.mean(axes, True)
-        spread = ops.square(x - centre).mean(axes, True) * (count / max(count - 1, 1))
-        for statistic, seen in (mean, centre), (variance, spread):
-            if isinstance(statistic, Parameter):
-                old = box.statistics.get(id(statistic), (statistic, statistic))[1]
-                new = old + (seen.reshape(old.shape) - old) * op.momentum
-                box.statistics[id(statistic)] = (statistic, new)
+        _track(box, x, x.ndim - 1 if channels_last else 1, (mean, variance), op.momentum)
+    return _by_batch(original, kernel, x, scale, shift)
+
+
+def _by_batch(run: Original, kernel: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
     # The kernel writes to the statistics that it is given, so it gets spare ones.
     spares = (Parameter(ops.ones(scale.shape, scale.dtype), name) for name in ("mean", "variance"))
-    return original(kernel, x, scale, shift, *spares)
+    return run(kernel, x, scale, shift, *spares)
+
+
+@substitutes(*dispatch.primitives("BatchNormExt"), missing=True)
+def _mint_batch_norm(
+    box: Sandbox,
+    original: Original,
+    op: Any,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    epsilon: float = 1e-5,
+) -> Any:
+    ones, zeros = (fill((x.shape[1],), ms.float32) for fill in (ops.ones, ops.zeros))
+    affine = ones if weight is None else weight, zeros if bias is None else bias
+    image = x if x.ndim in (2, 4) else x.reshape(*x.shape[:2], -1, 1)
+    if training and box.batch_norm == "running":
+        _track(box, x, 1, (mean, variance), momentum)
+    if mean is None or box.batch_norm == "batch" or (training and box.batch_norm == "running"):
+        out, *rest = _by_batch(_STOCK, ops.BatchNorm(True, epsilon), image, *affine)
+    else:
+        out, *rest = ops.BatchNorm(False, epsilon)(image, *affine, mean, variance)
+    while box.outside and box.statistics:
+        ops.assign(*box.statistics.popitem()[1])
+    return out.reshape(x.shape), *rest[2:]
+
+
+@substitutes(dispatch.MintBatchNorm, method="construct")
+def _count_batches(box: Sandbox, original: Original, layer: Any, x: Tensor) -> Tensor:
+    """The layer's count of batches is one more running statistic."""
+    if not (layer.training and layer.track_running_stats):
+        return original(layer, x)
+    count = _now(box, layer.num_batches_tracked) + 1
+    if box.batch_norm == "running":
+        box.statistics[id(layer.num_batches_tracked)] = (layer.num_batches_tracked, count)
+    momentum = 1 / count.astype(ms.float32) if layer.momentum is None else layer.momentum
+    running, affine = (layer.running_mean, layer.running_var), (layer.weight, layer.bias)
+    return mint.nn.functional.batch_norm(x, *running, *affine, True, momentum, layer.eps)
 
 
 @substitutes(ops.Assign, ops.AssignAdd, ops.AssignSub)
 def _assign(box: Sandbox, original: Original, op: Any, target: Any, *args: Any) -> Any:
     if isinstance(target, Parameter):
         sign = {"Assign": 0, "AssignAdd": 1, "AssignSub": -1}[op.name]
-        now = box.statistics.get(id(target), (target, target))[1]
+        now = _now(box, target)
         return box.store(target, now + sign * args[0] if sign else args[0])
     return original(op, target, *args)
 
@@ -58,7 +115,6 @@ def _write(box: Sandbox, original: Original, target: Parameter, *args: Any, **kw
 
 
 @substitutes(Tensor, method="__setitem__")
-@substitutes(Tensor, method="copy_")
 def _write_view(box: Sandbox, original: Original, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(target, Parameter):
         return _write(box, original, target, *args, **kwargs)
@@ -69,18 +125,8 @@ def _write_view(box: Sandbox, original: Original, target: Tensor, *args: Any, **
     return original(target, *args, **kwargs)
 
 
-# MindSpore builds these three as graphs, which fails while operations are being watched.
-@substitutes(Tensor, method="fill_")
-def _fill(box: Sandbox, original: Original, x: Tensor, value: Any) -> Tensor:
-    x[...] = value
-    return x
-
-
-@substitutes(Tensor, method="zero_")
-def _zero(box: Sandbox, original: Original, x: Tensor) -> Tensor:
-    return _fill(box, original, x, 0)
-
-
-@substitutes(Tensor, method="masked_fill_")
-def _masked_fill(box: Sandbox, original: Original, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _fill(box, original, x, x.masked_fill(mask, value))
+@substitutes(Tensor, method="copy_", missing=True)
+def _copy(
+    box: Sandbox, original: Original, x: Tensor, src: Tensor, non_blocking: bool = False
+) -> Any:
+    return write(x, src.broadcast_to(x.shape))

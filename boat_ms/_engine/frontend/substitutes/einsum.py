@@ -10,6 +10,7 @@ from typing import Any
 from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes
+from boat_ms._mindspore import dispatch
 from boat_ms.errors import BoatValueError
 
 #: A letter for each axis, or for those under an ellipsis a number that counts from its end.
@@ -58,9 +59,18 @@ def _arranged(x: Tensor, labels: Labels, order: Labels) -> Tensor:
     return x if labels == order else x.transpose([labels.index(label) for label in order])
 
 
-@substitutes(ops.Einsum)
-def _einsum(box: Sandbox, original: Original, op: Any, operands: Sequence[Tensor]) -> Tensor:
-    terms, out = _parse(op.attrs["equation"], [x.ndim for x in operands])
+@substitutes(ops.Einsum, missing=True)
+def _stock(box: Sandbox, original: Original, op: Any, operands: Sequence[Tensor]) -> Tensor:
+    return einsum(op.attrs["equation"], operands)
+
+
+@substitutes(*dispatch.primitives("EinsumExt"), missing=True)
+def _mint(box: Sandbox, original: Original, op: Any, *args: Any) -> Tensor:
+    return einsum(*args)
+
+
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    terms, out = _parse(equation, [x.ndim for x in operands])
     sizes: dict[Any, int] = {}
     for x, term in zip(operands, terms, strict=True):
         for label, n in zip(term, x.shape, strict=True):

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes
 from boat_ms._mindspore import layers
-from boat_ms.errors import BoatValueError
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -33,65 +31,13 @@ def _l2_normalize(box: Sandbox, original: Original, op: Any, x: Tensor) -> Tenso
     return x * ops.rsqrt(ops.maximum(energy, op.epsilon))
 
 
-def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Tensor, ...]:
-    mean = x.mean(axes, True)
-    scale = ops.rsqrt(ops.square(x - mean).mean(axes, True) + epsilon)
-    return (x - mean) * scale, mean, scale
-
-
-@substitutes(layers.LayerNormExt)
-def _layer_norm(
-    box: Sandbox,
-    original: Original,
-    op: Any,
-    x: Tensor,
-    shape: Any,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Any:
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    if x.shape[-len(shape) :] != shape:
-        raise BoatValueError(f"layer_norm needs an input that ends in {shape}, not {x.shape}.")
-    out, *moments = _standardized(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
-    out = out if weight is None else out * weight
-    return (out if bias is None else out + bias), *moments
-
-
-@substitutes(layers.InstanceNorm)
+@substitutes(layers.InstanceNorm, missing=True)
 def _instance_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state: Tensor) -> Any:
     """Always each instance's own statistics. The layer's running ones stay as they are."""
     scale, shift = (values.reshape(-1, *[1] * (x.ndim - 2)) for values in state[:2])
-    out, *moments = _standardized(x, tuple(range(2, x.ndim)), op.epsilon)
-    return out * scale + shift, *moments
-
-
-@substitutes(layers.RmsNormFunction)
-def _rms_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *args: Any) -> Any:
-    gain, epsilon = args
-    scale = ops.rsqrt(ops.square(x).mean(tuple(range(x.ndim - gain.ndim, x.ndim)), True) + epsilon)
-    return x * scale * gain, scale
-
-
-@substitutes(layers.RmsNorm)
-def _rms_norm_op(box: Sandbox, original: Original, op: Any, *args: Tensor) -> Any:
-    return _rms_norm(box, original, op, *args, op.epsilon)
-
-
-@substitutes(layers.RollFunction)
-def _roll(box: Sandbox, original: Original, op: Any, x: Tensor, shifts: Any, axes: Any) -> Tensor:
-    if axes is None or np.size(axes) == 0:
-        return _roll(box, original, op, x.reshape(-1), shifts, 0).reshape(x.shape)
-    if np.size(shifts) != np.size(axes):
-        raise BoatValueError(f"roll needs one shift for each axis, not {shifts} for {axes}.")
-    for shift, axis in zip(np.ravel(shifts).tolist(), np.ravel(axes).tolist(), strict=True):
-        x = ops.gather(x, Tensor(np.roll(np.arange(x.shape[axis], dtype=np.int32), shift)), axis)
-    return x
-
-
-@substitutes(ops.Roll)
-def _roll_op(box: Sandbox, original: Original, op: Any, x: Tensor) -> Tensor:
-    return _roll(box, original, op, x, op.shifts, op.dims)
+    mean = x.mean(axes := tuple(range(2, x.ndim)), True)
+    inverse = ops.rsqrt(ops.square(x - mean).mean(axes, True) + op.epsilon)
+    return (x - mean) * inverse * scale + shift, mean, inverse
 
 
 @substitutes(layers.Pad)

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes
-from boat_ms._mindspore import compiler, layers
+from boat_ms._mindspore import compiler, dispatch, layers
 
 
 def _reduced(loss: Tensor, reduction: int | str) -> Tensor:
@@ -56,30 +56,39 @@ def _nll(
     return loss.sum() if reduction in ("sum", "mean") else loss.squeeze(axis)
 
 
+@substitutes(layers.LOSSES, method=layers.MINT_NLL_HELPER, missing=True)
+def _mint_nll(
+    box: Sandbox, original: Original, scores: Tensor, labels: Tensor, *args: Any
+) -> Tensor:
+    """With label smoothing, the stock function reads the labels on the host."""
+    *options, axis, _ = args
+    return _nll(box, original, scores, labels, axis, *options)
+
+
 @substitutes(ops.SoftmaxCrossEntropyWithLogits)
 def _softmax_loss(box: Sandbox, original: Original, op: Any, x: Tensor, target: Tensor) -> Any:
     scores = ops.log_softmax(x, -1)
     return -(scores * target).sum(-1), ops.exp(scores) - target
 
 
-@substitutes(layers.SoftMarginFunction)
+@substitutes(layers.SoftMarginFunction, missing=True)
 def _soft_margin(box: Sandbox, original: Original, op: Any, x: Tensor, *args: Any) -> Tensor:
     target, reduction = args
     return _reduced(ops.Softplus()(-x * target), reduction)
 
 
-@substitutes(ops.SoftMarginLoss)
+@substitutes(ops.SoftMarginLoss, missing=True)
 def _soft_margin_op(box: Sandbox, original: Original, op: Any, *args: Tensor) -> Tensor:
     return _soft_margin(box, original, op, *args, op.reduction)
 
 
-@substitutes(layers.NLLFunction)
+@substitutes(layers.NLLFunction, *dispatch.primitives("NLLLoss2d"), missing=True)
 def _nll_kernel(box: Sandbox, original: Original, op: Any, x: Tensor, *args: Any) -> Any:
     labels, weight, reduction, ignored = args
     reduction = ("sum", "mean", "none")[reduction] if isinstance(reduction, int) else reduction
     kept = labels != ignored
     mass = (ops.gather(weight, labels * kept.astype(labels.dtype), 0) * kept).sum()
-    return _nll(box, original, x, labels, -1, weight, ignored, reduction), mass
+    return _nll(box, original, x, labels, min(1, x.ndim - 1), weight, ignored, reduction), mass
 
 
 @substitutes(ops.NLLLoss)
@@ -136,6 +145,15 @@ def _sigmoid_loss(box: Sandbox, original: Original, op: Any, x: Tensor, target: 
     return ops.binary_cross_entropy_with_logits(x, target, reduction="none")
 
 
+@substitutes(ops.CTCLossV2, missing=True)
+def _ctc(box: Sandbox, original: Original, op: Any, *args: Any) -> Any:
+    """The CPU's kernel follows ``zero_infinity`` in the gradient only."""
+    loss, alpha = original(op, *args)
+    return ops.where(
+        ops.isinf(loss), 0 * ops.ones_like(loss), loss
+    ) if op.zero_infinity else loss, alpha
+
+
 @substitutes(ops.KLDivLoss)
 def _divergence(box: Sandbox, original: Original, op: Any, x: Tensor, target: Tensor) -> Tensor:
     present = target > 0
@@ -144,7 +162,7 @@ def _divergence(box: Sandbox, original: Original, op: Any, x: Tensor, target: Te
     return loss.sum() / x.shape[0] if op.reduction == "batchmean" else _reduced(loss, op.reduction)
 
 
-@substitutes(layers.TripletMarginLoss)
+@substitutes(layers.TripletMarginLoss, missing=True)
 def _triplet(box: Sandbox, original: Original, op: Any, anchor: Tensor, *args: Tensor) -> Tensor:
     positive, negative, margin = args
 

@@ -42,7 +42,7 @@ def _rows(pointers: Tensor, count: int) -> Tensor:
     return ops.cumsum(ends, 0)[:count].astype(ms.int32)
 
 
-@substitutes(layers.CSRMM, layers.CSRMV)
+@substitutes(layers.CSRMM, layers.CSRMV, missing=True)
 def _product(box: Sandbox, original: Original, op: Any, *args: Any) -> Tensor:
     pointers, columns, values, shape, dense = args
     if dense.ndim != 2 or dense.shape[0] != shape[1]:

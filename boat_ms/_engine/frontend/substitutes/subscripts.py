@@ -73,17 +73,17 @@ def _along(x: Tensor, axis: int, item: Any) -> Tensor:
     return x[(*[slice(None)] * range(x.ndim)[axis], item)]
 
 
-@substitutes(layers.SelectView)
+@substitutes(layers.SelectView, missing=True)
 def _select(box: Sandbox, original: Original, op: Any, x: Tensor, dim: int, index: Any) -> Tensor:
     return _along(x, dim, index)
 
 
-@substitutes(layers.UnstackView)
+@substitutes(layers.UnstackView, missing=True)
 def _unbind(box: Sandbox, original: Original, op: Any, x: Tensor, dim: int = 0) -> Any:
     return tuple(_along(x, dim, i) for i in range(x.shape[dim]))
 
 
-@substitutes(layers.SplitView, layers.SplitSizesView, layers.ChunkView)
+@substitutes(layers.SplitView, layers.SplitSizesView, layers.ChunkView, missing=True)
 def _split(box: Sandbox, original: Original, op: Any, x: Tensor, sizes: Any, dim: int = 0) -> Any:
     lengths = [part.shape[dim] for part in original(op, x, sizes, dim)]
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))

@@ -217,6 +217,12 @@ def absolute(x: Node) -> Node:
     return x * sign(x) if x.is_float else maximum(x, -x)
 
 
+def round_to_even(x: Node) -> Node:
+    low = floor(x)
+    odd = low - 2 * floor(low * 0.5) > 0
+    return low + cast((x - low > 0.5) | (equal(x - low, 0.5) & odd), x.dtype)
+
+
 def stop_gradient(x: Node) -> Node:
     if not x.is_float or scalar_of(x) is not None:
         return x

@@ -10,14 +10,13 @@ import re
 import numpy as np
 import pytest
 from mindspore import Tensor
-from support import operations
-from support.layers import KEY
-from support.operations import SCOPE, lines
+from support import hard_values, operations
+from support.hard_values import BACKENDS, evaluated
+from support.operations import lines
 
-from boat_ms._engine import backends
 from boat_ms._engine.backends import Executable
-from boat_ms._engine.frontend.trace import UserFunction
-from boat_ms._support import tree
+from boat_ms._engine.frontend.lowering import LOWERINGS
+from boat_ms._mindspore.dispatch import primitive
 
 # Those whose derivatives other tests check, or that have none.
 MORE = lines("""
@@ -27,6 +26,17 @@ MORE = lines("""
     ops.topk(ties, 2); ops.topk(wide, 9); ops.topk(wide, 9, sorted=False); ops.topk(wide, 50)
     ops.sort(wide); ops.sort(wide, descending=True); x % 24; x % y; ops.fmod(x, y); x // y
     x.to(dtype=ms.float64); x.to(ms.float64); x.sum(dim=1, keepdim=True); x.clamp(min=0.0)
+    P.Atan2()(x, u); P.DiagonalView()(x, 1); ops.Depend()(x, y); ops.Flatten()(cube); ops.inv(u)
+    ops.EmbeddingLookup()(x, label, 1); ops.Identity()(x); ops.RealDiv()(x, u); ops.Primitive("TensorMove")(x)
+    ops.ReduceAny()(mask, 1); ops.ReduceProd()(u, 0); ops.reverse_sequence(x, label, 1)
+    ops.tensor_scatter_sub(x, pairs, w[:3]); ops.tensor_scatter_elements(x, label[:, None], y[:, :1], 1)
+    ops.SparseToDense()(pairs, w[:3], x.shape); ops.TensorShape()(x)
+    P.View()(x, (-1,)); P.InplaceCopy()(x * 1, w)
+    P.UpsampleNearest1D()(cube, (7,)); P.Chunk()(x, 2); P.SplitTensor()(x, 2); P.SplitWithSize()(w[:3], (1, 2))
+    mint.empty(2).shape[0] * x; mint.empty_like(x).ndim * x; x.new_empty((2,)).size * x
+    ops.operations.Conv2DBackpropInput(2, 1)(image, image[:, :, :1, :1].reshape(4, 2, 1, 1), image[:, :2].shape)
+    ops.LSTM(3, 1, 1, True, False, 0.0)(volume[0, 0], x[None, :4, :1], y[None, :4, :1], wide[0, :20, None, None])[:3]
+    unpatched(P.SelectExtView(), x, 0, -1); unpatched(P.UnstackExtView(), x, 1)
     x.max(dim=1, keepdim=True); x.transpose(dim0=0, dim1=1); x.flatten(start_dim=0)
 """)
 LAYERS = lines("""
@@ -92,10 +102,6 @@ def arrays(kind=None, seed=0):
     return found
 
 
-def evaluated(expression, given):
-    return tree.leaves(eval(expression, SCOPE | given), Tensor)
-
-
 @functools.cache
 def stock(kind):
     """By case. One that MindSpore refuses for these types or values is absent."""
@@ -110,10 +116,7 @@ def stock(kind):
 
 @functools.cache
 def traced():
-    given = {name: Tensor(a) for name, a in arrays().items()}
-    function = UserFunction(lambda _: {e: evaluated(e, given) for e in stock(None)}, (), "all")
-    trace = function.trace(None, list(given.values()), KEY, history := [])[0]
-    return trace, {step.name for step in history}
+    return hard_values.traced(stock(None), arrays())
 
 
 def faults(kind, expression, ours, theirs):
@@ -136,12 +139,6 @@ def faults(kind, expression, ours, theirs):
     return np.flatnonzero(~right)
 
 
-BACKENDS = {
-    "interpreter": lambda: backends.Interpreter(),
-    "native": lambda: backends.Native(compiled=False),
-}
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_lowerings_match_stock_on_hard_values(backend):
     trace, _ = traced()
@@ -157,3 +154,30 @@ def test_lowerings_match_stock_on_hard_values(backend):
                     wrong.append(f"{kind}: {expression}: {a.flat[at]}, not {b.flat[at]}")
                     break
     assert not wrong, "\n".join(wrong)
+
+
+#: What these give rests on the values that they read, so the trace is checked, not run again.
+READING = {
+    "ops.masked_select(x, mask)": lambda x, mask, **_: x[mask],
+    "mint.unique(long)": lambda long, **_: np.unique(long),
+    "mint.bincount(long, x[:, 0])": lambda long, x, **_: np.bincount(long, x[:, 0]),
+    "mint.where(mask)": lambda mask, **_: np.nonzero(mask)[0],
+    "F.one_hot(long)": lambda long, **_: np.eye(long.max() + 1)[long],
+}
+
+
+@pytest.mark.parametrize("expression", READING)
+def test_a_lowering_that_reads_values_says_so(expression):
+    given = arrays("ties")
+    trace, _ = hard_values.traced([expression], given)
+    run = Executable(trace.graph.program(trace.graph.outputs), BACKENDS["interpreter"]())
+    assert trace.reads
+    assert np.allclose(run.run(list(given.values()))[0], READING[expression](**given))
+
+
+def test_every_lowering_has_a_case():
+    tried = traced()[1] | hard_values.traced_mint()[1] | hard_values.traced(READING, arrays())[1]
+    rules = {LOWERINGS[name] for name in tried & set(LOWERINGS)}
+    # A name that only C++ can call is covered through another name of its lowering.
+    tried |= {name for name in LOWERINGS if LOWERINGS[name] in rules and not primitive(name)}
+    assert sorted(set(LOWERINGS) - tried) == []

@@ -1,0 +1,111 @@
+"""The places where an operation can be caught before MindSpore looks for its kernel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, _c_expression, ops
+from mindspore.mint.nn.layer import normalization
+from mindspore.ops import auto_generate, functional_overload
+from mindspore.ops.operations import _rl_inner_ops
+
+from boat_ms._mindspore.releases import _pynative_executor, jit_context
+
+Place = tuple[Any, str]
+#: ``run(primitive, arguments)``, with the arguments as a trace is told of them.
+Run = Callable[[Any, Sequence[Any]], Any]
+
+MintBatchNorm = normalization._BatchNorm
+#: Gives the seed and offset for one of ``mint``'s random operations, and moves the generator on.
+GENERATOR_STEP = (ms.Generator, "_step")
+_NO_KERNEL = re.compile(
+    r"The kernel (\w+) unregistered|Create kernelmod for op (\w+) failed"
+    r"|Unsupported op \[(\w+)\]|'(\w+)' is not supported on this device"
+)
+
+
+def on_ascend() -> bool:
+    return bool(ms.get_context("device_target") == "Ascend")
+
+
+def primitive(name: str) -> Any:
+    """The class of the primitive of this name. None in a release that lacks it."""
+    found = (getattr(module, name, None) for module in (auto_generate, ops, _rl_inner_ops))
+    return next(filter(None, found), None)
+
+
+def primitives(names: str) -> list[type]:
+    """Those of these space-separated primitives that this release has."""
+    return list(filter(None, map(primitive, names.split())))
+
+
+@functools.cache
+def argument_names(name: str) -> list[str]:
+    return list(inspect.signature(primitive(name).__call__).parameters)[1:]
+
+
+def overload(name: str) -> Place | None:
+    """Where a ``mint`` function passes into C++, which chooses a primitive by the arguments."""
+    attribute = f"_{name}_instance"
+    return (functional_overload, attribute) if hasattr(functional_overload, attribute) else None
+
+
+def launches(name: str) -> dict[Place, Callable[..., Any]]:
+    """The calls that launch a primitive, each with a ``launch(run, *args)`` to take its place."""
+    if (kind := primitive(name)) is None:
+        return {}
+
+    def by_name(run: Run, op: Any, args: Sequence[Any]) -> Any:
+        result = run(op, args)
+        if context := jit_context():
+            context.prepare_op(name, result, *args)
+        return result
+
+    def by_primitive(run: Run, op: Any, args: Sequence[Any]) -> Any:
+        result = run(op, args)
+        return context.run_op(op, result, *args) if (context := jit_context()) else result
+
+    found: dict[Place, Callable[..., Any]] = {}
+    if second := getattr(_c_expression, f"{name}Prim_", None):  # takes its options as arguments
+        found[second, "__call__"] = by_name
+    if function := next((n for n in kind.__call__.__code__.co_names if "pyboost_" in n), None):
+        found[inspect.getmodule(kind.__call__), function] = by_primitive
+    else:
+        found[kind, "__call__"] = lambda run, op, *args: by_primitive(run, op, args)
+    return found
+
+
+def missing_kernel(error: BaseException) -> str | None:
+    """The operation that an error says has no kernel, if it says so."""
+    found = _NO_KERNEL.search(str(error))
+    return next(filter(None, found.groups())) if found else None
+
+
+def takes_gradients() -> bool:
+    return bool(_pynative_executor.grad_flag() and _pynative_executor.enable_grad())
+
+
+class _Given(ms._Function):
+    @staticmethod
+    def forward(ctx: Any, results: Callable[[], Any], pullback: Any, *inputs: Tensor) -> Any:
+        ctx.pullback = pullback
+        return tuple(results())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        return (None, None, *ctx.pullback(cotangents))
+
+
+def with_pullback(
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    pullback: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+) -> list[Tensor]:
+    """The results, as a step on the eager tape that leads back to the inputs."""
+    taped = _Given.apply(lambda: results, pullback, *inputs)
+    return [taped] if isinstance(taped, Tensor) else list(taped)
