@@ -18,6 +18,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 from mindspore.ops import auto_generate
+from mindspore.ops.operations import _grad_ops, nn_ops
 
 from boat_ms._mindspore.releases import _JitExecutor, _pynative_executor
 
@@ -26,7 +27,8 @@ _SERIAL = itertools.count(1)
 
 def primitive(name: str, *attributes: Any) -> Any:
     """A new instance of the named primitive, which may be one of the gradient kernels."""
-    return (getattr(ops, name, None) or getattr(auto_generate, name))(*attributes)
+    home = next(m for m in (ops, auto_generate, nn_ops, _grad_ops) if hasattr(m, name))
+    return getattr(home, name)(*attributes)
 
 
 def own_arguments(op: Any, args: Sequence[Any]) -> Sequence[Any]:

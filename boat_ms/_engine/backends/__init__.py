@@ -21,6 +21,8 @@ def default(compiled: bool = True) -> Backend:
     """The fastest backend here or, unless ``compiled``, the one that starts soonest."""
     if ms.get_context("device_target") != "CPU":
         return Native(compiled)
+    if os.environ.get("BOAT_MS_NATIVE") == "1":
+        return Native(compiled, device="GPU")
     if not compiled or os.environ.get("BOAT_MS_FUSE") == "0":
         return Interpreter()
     return _compiling(os.environ.get("CC", "").strip() or "cc")

@@ -7,9 +7,9 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-import mindspore as ms
 import numpy as np
 
+from boat_ms._engine.backends.native.calls import CALL
 from boat_ms._engine.backends.native.views import (
     Buffer,
     Names,
@@ -20,7 +20,7 @@ from boat_ms._engine.backends.native.views import (
     runs_of,
 )
 from boat_ms._engine.ir import foreign
-from boat_ms._engine.ir.graph import BOOL, CONSTANT, FLOAT, Node, Op, Shape
+from boat_ms._engine.ir.graph import BFLOAT, BOOL, CONSTANT, FLOAT, Node, Op, Shape
 from boat_ms._engine.ir.primitives import contraction, elementwise, indexing, reduction, structure
 from boat_ms._mindspore import dtypes
 
@@ -121,6 +121,8 @@ def _elementwise(w: Writer, node: Node, *views: View) -> View:
     args = [w.name(view.buffer, shape) for view, shape in zip(views, shapes, strict=True)]
     if node.op is elementwise.CAST:
         args.append(w.refer(node.dtype, lambda: dtypes.to_mindspore(node.dtype)))
+    if name == "FloorDiv":  # which is marked for removal
+        name, args = "DivMod", [*args, repr("floor")]
     result = w.call(w.primitive(name), args, np.broadcast_shapes(*shapes), node.dtype)
     return dense(result, node.shape, order)
 
@@ -139,7 +141,9 @@ def _narrow(w: Writer, node: Node, x: View) -> View:
     groups = _around(x, x.order, axis)
     begin = tuple(start if group == [axis] else 0 for group in groups)
     size = tuple(stop - start if group == [axis] else x.extent(group) for group in groups)
+    # `ops.slice` is marked for removal, but `ops.narrow`, which stays, runs the same kernel.
     result = w.call(w.primitive("Slice"), [w.grouped(x, *groups), begin, size], size, node.dtype)
+    result.borrowed |= x.buffer.borrowed  # run eagerly, it gives a view
     return dense(result, node.shape, x.order)
 
 
@@ -156,7 +160,7 @@ def _concat(w: Writer, node: Node, *parts: View) -> View:
 
 def _reduce_block(w: Writer, name: str, x: Buffer, before: int, n: int, after: int) -> Buffer:
     """Reduce the middle axis of ``x[before, n, after]``."""
-    on_cpu = ms.get_context("device_target") == "CPU"
+    on_cpu = w.device == "CPU"
     # The CPU sums any axis but the first one entry at a time; a product with ones is far faster.
     if on_cpu and name == "ReduceSum" and x.dtype == FLOAT and before * n * after >= 8192:
         if after == 1:
@@ -191,7 +195,7 @@ def _reduce(w: Writer, node: Node, x: View) -> View:
     return dense(buffer, node.shape, [axis for axis in x.order if axis not in axes])
 
 
-@kernel(reduction.ARGMAX, reduction.ARGSORT, reduction.CUMSUM)
+@kernel(reduction.ARGMAX, reduction.CUMSUM)
 def _along_axis(w: Writer, node: Node, x: View) -> View:
     axis = node.params[0]
     order = _shared_order([x], [axis])
@@ -202,8 +206,6 @@ def _along_axis(w: Writer, node: Node, x: View) -> View:
         buffer = w.call(
             w.primitive("Argmax", at), [source], shape[:at] + shape[at + 1 :], node.dtype
         )
-    elif node.op is reduction.ARGSORT:
-        buffer = w.call(w.primitive("Sort", at), [source], shape, node.dtype, pick=1)
     else:
         buffer = w.call(
             w.primitive("CumSum", False, node.params[1]), [source, at], shape, node.dtype
@@ -261,14 +263,14 @@ def _take(w: Writer, node: Node, x: View, index: View) -> View:
     return dense(w.call(w.primitive("Gather"), args, shape, node.dtype), node.shape)
 
 
-@kernel(indexing.SCATTER)
-def _scatter(w: Writer, node: Node, x: View, index: View) -> View:
-    axis, size = node.params
-    indexed = range(axis, axis + len(index.shape))
-    rest = [a for a in range(len(x.shape)) if a not in indexed]
-    args = [w.grouped(x, indexed, rest), w.grouped(index, range(len(index.shape))), size]
-    result = w.call(w.primitive("UnsortedSegmentSum"), args, (size, x.extent(rest)), node.dtype)
-    return dense(result, node.shape, [axis, *(a for a in range(node.ndim) if a != axis)])
+@kernel(CALL)
+def _call(w: Writer, node: Node, *views: View) -> View:
+    name, attributes, template, pick = node.params
+    attributes = (dtypes.to_mindspore(x) if isinstance(x, np.dtype) else x for x in attributes)
+    operands = map(w.plain, views)
+    args = [next(operands) if x is ... else x for x in template]
+    result = w.call(w.primitive(name, *attributes), args, node.shape, node.dtype, pick)
+    return dense(result, node.shape)
 
 
 @kernel(foreign.FOREIGN)
@@ -277,12 +279,24 @@ def _foreign(w: Writer, node: Node, *args: View) -> View:
     return dense(w.call(function, [w.plain(a) for a in args], node.shape, node.dtype), node.shape)
 
 
+def _copied(w: Writer, buffer: Buffer, shape: Shape) -> Buffer:
+    """The graph compiler would drop an Identity."""
+
+    def cast(buffer: Buffer, dtype: np.dtype) -> Buffer:
+        args = [w.name(buffer, shape), w.refer(dtype, lambda: dtypes.to_mindspore(dtype))]
+        return w.call(w.primitive("Cast"), args, shape, dtype)
+
+    if buffer.dtype == BFLOAT:
+        return cast(_copied(w, cast(buffer, FLOAT), shape), BFLOAT)
+    copy = w.primitive("LogicalOr" if buffer.dtype == BOOL else "Maximum")
+    return w.call(copy, [w.name(buffer, shape)] * 2, shape, buffer.dtype)
+
+
 def result(w: Writer, view: View) -> str:
     """A variable that holds the value in memory of its own, fit to hand to the caller."""
     buffer = w.solid(view).buffer
-    copy = w.primitive("LogicalOr" if buffer.dtype == BOOL else "Maximum")
     # Equal calls are merged, so a value that is returned many times is a chain of copies.
     while buffer.borrowed or buffer.value is not None:
-        buffer = w.call(copy, [w.name(buffer, view.shape)] * 2, view.shape, buffer.dtype)
+        buffer = _copied(w, buffer, view.shape)
     buffer.borrowed = True
     return w.name(buffer, view.shape)

@@ -62,12 +62,12 @@ def _host_loop(loop: Loop, compile: Compile) -> Runnable:
     def run(args: Sequence[Value], limit: int | None) -> Sequence[Value]:
         constants, carry, arrays = loop.split(args)
         count = min(loop.length, limit or loop.length)
-        rows = [ops.unstack(as_tensor(array)) for array in arrays]
+        rows = [ops.unbind(as_tensor(array)) for array in arrays]
         stacked: list[Sequence[Value]] = [()] * count
         for k in range(count)[:: -1 if loop.reverse else 1]:
             results = body([*constants, *carry, *(each[k] for each in rows)], limit)
             carry, stacked[k] = list(results[: loop.carries]), results[loop.carries :]
-            if loop.until is not None and as_numpy(carry[loop.until]).all():
+            if loop.until is not None and not stacked[k] and as_numpy(carry[loop.until]).all():
                 break
         columns = ([*map(as_tensor, column)] for column in zip(*stacked, strict=False))
         rest = loop.length - count

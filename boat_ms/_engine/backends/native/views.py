@@ -110,12 +110,13 @@ class Instruction(NamedTuple):
 class Writer:
     """Collects the kernel calls of one function, and the objects that they name."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self.device = device
         self.instructions: list[Instruction] = []
         self.objects: dict[str, Any] = {}
-        #: By name: each variable's shape and type, and each constant.
+        #: By name: each variable's shape and type, and each primitive's kind and attributes.
         self.kinds: dict[str, tuple[Shape, np.dtype]] = {}
-        self.values: dict[str, np.ndarray] = {}
+        self.kernels: dict[str, tuple[str, tuple[Any, ...]]] = {}
         self._known: dict[Hashable, Any] = {}
 
     def refer(self, key: Hashable, make: Any) -> str:
@@ -127,6 +128,7 @@ class Writer:
 
     def primitive(self, kind: str, *attributes: Any) -> str:
         name = self.refer((kind, attributes), lambda: compiler.primitive(kind, *attributes))
+        self.kernels[name] = kind, attributes
         return name
 
     def argument(self, name: str, shape: Shape, dtype: np.dtype) -> Buffer:
@@ -157,7 +159,7 @@ class Writer:
 
     def _constant(self, key: Hashable, value: np.ndarray) -> str:
         name = self.refer(key, lambda: Tensor(value.copy()))
-        self.kinds[name], self.values[name] = (value.shape, value.dtype), value
+        self.kinds[name] = (value.shape, value.dtype)
         return name
 
     def filled(self, shape: Shape, value: float, dtype: np.dtype) -> str:
@@ -189,6 +191,7 @@ class Writer:
             args = [self.name(source, shape), moves]
             moved = tuple(shape[b] for b in moves)
             buffer = self.call(self.primitive("Transpose"), args, moved, source.dtype)
+            buffer.borrowed |= source.borrowed  # run eagerly, it gives a view
         return dense(buffer, view.shape, wanted)
 
     def solid(self, view: View, order: Sequence[int] | None = None) -> View:
@@ -208,6 +211,7 @@ class Writer:
         else:
             spread = self.primitive("BroadcastTo", large)
             buffer = self.call(spread, [self.name(source, small)], large, source.dtype)
+            buffer.borrowed = True  # run eagerly, it gives a view
         return dense(buffer, view.shape, axes)
 
     def grouped(self, view: View, *groups: Sequence[int]) -> str:
