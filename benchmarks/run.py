@@ -57,8 +57,8 @@ class Worker:
 
     def __init__(self, name: str, workload: str, peers: Path, folder: str) -> None:
         self.name, self.times, path = name, [], Path(folder, "gradient.npy")
-        ours = MODULES[name] == "ours"
-        arguments = ["-m", "speed.worker", MODULES[name], OURS if ours else name, workload, path]
+        ours, form = MODULES[name].endswith("ours"), OURS if name == NO_COMPILER else name
+        arguments = ["-m", "speed.worker", MODULES[name], form, workload, path]
         wide = {"JAX_ENABLE_X64": str(int(workload.endswith("float64")))}
         self.log = Path(folder, f"{name}.log")
         with self.log.open("a") as log:

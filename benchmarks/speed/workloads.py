@@ -137,6 +137,12 @@ def lstm() -> Workload:
     return _weighted("lstm", inputs, model, 2)
 
 
+def samples(workload: Workload, most: int = 64) -> list[np.ndarray]:
+    """A plain batch of its training data, whose tasks, if it has any, are joined."""
+    tasks = workload.outer is None
+    return [(x.reshape(-1, *x.shape[2:]) if tasks else x)[:most] for x in workload.train]
+
+
 def _implicit(workload: Workload, **changes: float) -> Workload:
     return replace(workload, implicit=True, **changes)
 

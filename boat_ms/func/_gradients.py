@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from mindspore import Parameter, Tensor
@@ -21,7 +21,7 @@ from boat_ms.func import _arguments
 
 Function = Callable[..., Any]
 Position = int | tuple[int, ...] | None
-Weights = Parameter | Iterable[Parameter] | None
+Weights: TypeAlias = Parameter | Iterable[Parameter] | None
 
 
 def grad(

@@ -18,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # What each example must show even in its quick mode.
 CLAIMS = {
     "attribution": lambda correlations: min(correlations.values()) > 0.95,
+    "boundary_control": lambda found: max(abs(found["u(0)"]), abs(found["u(1)"] - 1)) < 0.02,
     "weighted_lasso": lambda errors: errors["weighted Lasso"] < errors["LassoCV"],
     "pretrain_finetune": lambda figures: (
         figures["Mean weight of harmful samples"] < 0.2

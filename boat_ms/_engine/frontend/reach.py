@@ -296,7 +296,7 @@ class Reach:
             if isinstance(value, Parameter) and not names.isdisjoint(capture.TRAINABLE_NAMES):
                 self._summary(f"{name}.requires_grad", capture.TRAINABLE, value)
         elif isinstance(value, nn.Cell):
-            name, names = self._cell(value), names | _options(kind)
+            name, names = self._cell(value), names | _options(value.__class__)
         elif isinstance(value, ops.Primitive):
             names = names | value.attrs.keys()
         elif _is_trusted(kind) and callable(value):  # a wrapper, such as a transform

@@ -127,7 +127,8 @@ class UserFunction:
                 "it with `mindspore.grad` or `boat_ms.func`."
             )
 
-        return capture.patched(dict.fromkeys([*ways, (autograd, "run_backward")], refuse))
+        tape: tuple[Any, str] = (autograd, "run_backward")
+        return capture.patched(dict.fromkeys([*ways, tape], refuse))
 
     def trace_copy(
         self, parts: FlatBatch, data: Sequence[Tensor], key: Sequence[int] = (0,), **records: Any

@@ -38,7 +38,7 @@ def _vjp(node: Node, g: Node, i: int) -> Node:
     """By the implicit function theorem. The linear solve is a root too, so this nests."""
     solver: Solver = node.params[0]
     u = root(solver.transposed(), [g, node, *node.args])
-    return -autodiff.vjp(solver.residual, [node, *node.args], [u])[1 + i]
+    return -autodiff.vjp(solver.residual.__call__, [node, *node.args], [u])[1 + i]
 
 
 def _batch(node: Node, *args: Node) -> Node:

@@ -73,6 +73,7 @@ class Transformed:
 
 def identity(value: Any, contents: bool = True, depth: int = 0) -> Hashable:
     """Equal for functions with the same code and, with ``contents``, the same closure."""
+    head: Any
     parts: Sequence[Any]
     if isinstance(value, Transformed):
         head, parts = (value.rule, value.check), [value.fn, *value.options]
@@ -92,7 +93,7 @@ def identity(value: Any, contents: bool = True, depth: int = 0) -> Hashable:
     elif isinstance(value, tuple):
         head, parts = type(value), value
     else:
-        return (type(value), value) if isinstance(value, PLAIN) else id(value)
+        return (type(value).__name__, value) if isinstance(value, PLAIN) else id(value)
     return head, *(identity(part, contents, depth + 1) for part in parts)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from mindspore import Parameter, Tensor
 
@@ -17,7 +17,7 @@ from boat_ms._support import tree
 from boat_ms.errors import BoatTypeError, BoatValueError
 
 Function = Callable[..., Any]
-Weights = Parameter | tuple[Parameter, ...] | None
+Weights: TypeAlias = Parameter | tuple[Parameter, ...] | None
 
 
 class Gradient(NamedTuple):

@@ -5,6 +5,7 @@ So it sees the faults of the factoring, the task axis, a backend and the machine
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -62,17 +63,18 @@ def executable(
     record = Record(made.program, "interpreter", digest(program), made.backend.identity)
     if record.exists():
         return True
-    point = _Point(program, args, tasks)
+    point, first = _Point(program, args, tasks), program.outputs[0]
     for seed in range(POINTS):
         if (wrong := point.wrong(program.outputs, made)) is None:
             return False
         if not wrong:
             record.make()
             return True
+        first = program.outputs[wrong[0]]
         point.move(np.random.default_rng(seed))
     raise SelfCheckError(
         f"The code that runs {name} disagrees with the NumPy interpreter, "
-        f"{_culprit(point, program.outputs, make) or _when_fused(program.outputs[wrong[0]])}. "
+        f"{_culprit(point, program.outputs, make) or _when_fused(first)}. "
         "That is a fault of boat_ms, or of this machine's compiler or kernels: please report it. "
         f"On a CPU, the environment variable BOAT_MS_FUSE=0 does without the compiler.\n{OFF}"
     )
@@ -138,7 +140,7 @@ class _Point:
         for node in ordered(outputs):
             if node.op is TASK_MEAN:
                 terms = [task[node.args[0]] for task in new]
-                weighted = sum(x * float(share) for x, share in zip(terms, shares, strict=True))
+                weighted = functools.reduce(p.add, map(p.mul, terms, shares.tolist()))
                 mean = terms[0] if len(set(terms)) == 1 else weighted
             for task in new if node.op is not INPUT else ():
                 task[node] = (
