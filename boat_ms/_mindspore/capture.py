@@ -140,6 +140,7 @@ def patched(patches: Mapping[tuple[type, str], Callable[..., Any]]) -> Iterator[
                 return original(*args, **kwargs)
             return patch(original, *args, **kwargs)
 
+        method.__wrapped__ = original  # type: ignore[attr-defined]  # for its signature
         return method
 
     # There are hundreds of patches, for every call of a loss, so this avoids `inspect`.

@@ -25,10 +25,15 @@ from boat_ms._mindspore.releases import _JitExecutor, _pynative_executor
 _SERIAL = itertools.count(1)
 
 
+def kind(name: str) -> Any:
+    """The class of the named primitive, which may be one of the gradient kernels."""
+    return getattr(
+        next(m for m in (ops, auto_generate, nn_ops, _grad_ops) if hasattr(m, name)), name
+    )
+
+
 def primitive(name: str, *attributes: Any) -> Any:
-    """A new instance of the named primitive, which may be one of the gradient kernels."""
-    home = next(m for m in (ops, auto_generate, nn_ops, _grad_ops) if hasattr(m, name))
-    return getattr(home, name)(*attributes)
+    return kind(name)(*attributes)
 
 
 def own_arguments(op: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -40,11 +45,11 @@ def own_arguments(op: Any, args: Sequence[Any]) -> Sequence[Any]:
 
 def primitive_for(name: str, args: Sequence[Any]) -> Any:
     """The primitive behind an operation that was reported by name only, or None."""
-    kind = getattr(auto_generate, name, None)
-    if not isinstance(kind, type):
+    found = getattr(auto_generate, name, None)
+    if not isinstance(found, type):
         return None
     try:
-        return kind(*args[len(inspect.signature(kind.__call__).parameters) - 1 :])
+        return found(*args[len(inspect.signature(found.__call__).parameters) - 1 :])
     except (TypeError, ValueError):
         return None
 

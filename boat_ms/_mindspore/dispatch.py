@@ -13,6 +13,7 @@ from mindspore import Tensor, _c_expression, ops
 from mindspore.mint.nn.layer import normalization
 from mindspore.ops import auto_generate, functional_overload
 from mindspore.ops.operations import _rl_inner_ops
+from mindspore.train import amp
 
 from boat_ms._mindspore.releases import _pynative_executor, jit_context
 
@@ -23,6 +24,8 @@ Run = Callable[[Any, Sequence[Any]], Any]
 MintBatchNorm = normalization._BatchNorm
 #: Gives the seed and offset for one of ``mint``'s random operations, and moves the generator on.
 GENERATOR_STEP = (ms.Generator, "_step")
+#: These start a block in which operations cast their arguments: `Cell.to_float`, and ``amp``.
+AUTOCASTS = ((type(_pynative_executor), "set_mixed_precision_type"), (amp, "push_amp_strategy"))
 _NO_KERNEL = re.compile(
     r"The kernel (\w+) unregistered|Create kernelmod for op (\w+) failed"
     r"|Unsupported op \[(\w+)\]|'(\w+)' is not supported on this device"
@@ -31,6 +34,14 @@ _NO_KERNEL = re.compile(
 
 def on_ascend() -> bool:
     return bool(ms.get_context("device_target") == "Ascend")
+
+
+def float32_for_bfloat16(argument: Any) -> Any:
+    """For the arguments of `AUTOCASTS`."""
+    kinds = _c_expression.MixedPrecisionType
+    if isinstance(argument, kinds):
+        return kinds.FP32 if argument == kinds.BF16 else argument
+    return ms.float32 if argument is ms.bfloat16 else argument
 
 
 def primitive(name: str) -> Any:
@@ -42,6 +53,12 @@ def primitive(name: str) -> Any:
 def primitives(names: str) -> list[type]:
     """Those of these space-separated primitives that this release has."""
     return list(filter(None, map(primitive, names.split())))
+
+
+def callables(names: str) -> list[type]:
+    """The classes through which Python calls these primitives."""
+    seconds = (getattr(_c_expression, f"{name}Prim_", None) for name in names.split())
+    return [*primitives(names), *filter(None, seconds)]
 
 
 @functools.cache

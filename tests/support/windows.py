@@ -7,7 +7,7 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import placeholder
 
 
-def window_case(seed, large=False):
+def window_case(seed, large=False, dtype=np.float32):
     """Inputs, outputs, and values for the inputs."""
     random = np.random.default_rng(seed)
     rank = 2 if large else random.integers(1, 4)
@@ -18,7 +18,10 @@ def window_case(seed, large=False):
     out = (size + before + after - span) // stride + 1
     window = p.Window.of(size, out, kernel, stride, dilation, before)
     groups, (c, o) = random.integers(1, 4), random.integers(1, 4, 2) if seed % 3 else (1, 1)
-    x, w = placeholder("x", (2, groups * c, *size)), placeholder("w", (groups * o, c, *kernel))
+    x, w = (
+        placeholder("x", (2, groups * c, *size), dtype),
+        placeholder("w", (groups * o, c, *kernel), dtype),
+    )
     results = [p.convolve(x, w, window, groups), p.sum_pool(x, window)]
     if (window.table() >= 0).any(1).all():
         results += p.max_pool(x, window)

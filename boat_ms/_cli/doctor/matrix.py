@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 _ROWS, _SEQUENCE, _IMAGE, _VOLUME = (3, 4), (2, 3, 4), (1, 2, 4, 4), (1, 2, 3, 3, 3)
+_WIDE = (2, 2, 16)
 
 
 class Layer(NamedTuple):
     #: An expression in ``x``, ``cell``, ``labels`` (one per row) and ``target`` (shaped as ``x``).
+    #: ``F`` is ``mint.nn.functional``.
     call: str
     shape: tuple[int, ...] = _ROWS
     #: An expression that builds ``cell``.
@@ -65,8 +67,11 @@ LAYERS = {
     "MSELoss": _cell("nn.MSELoss()", call=_TARGETED),
     "SmoothL1Loss": _cell("nn.SmoothL1Loss()", call=_TARGETED),
     "kl_div": Layer("ops.kl_div(x, target, 'sum')"),
-    "LSTM": _cell("nn.LSTM(4, 2, bidirectional=True)", _SEQUENCE, _FIRST),
-    "GRU": _cell("nn.GRU(4, 2)", _SEQUENCE, _FIRST),
+    # Ascend's recurrent kernels take sizes that are multiples of 16.
+    "LSTM": _cell("nn.LSTM(16, 16, bidirectional=True)", _WIDE, _FIRST),
+    "GRU": _cell("nn.GRU(16, 16)", _WIDE, _FIRST),
+    "RNN": _cell("nn.RNN(16, 16)", _WIDE, _FIRST),
+    "LSTMCell": _cell("nn.LSTMCell(16, 16)", _WIDE, "cell(x[0], (x[1], x[1]))[0]"),
     "MultiheadAttention": _cell("nn.MultiheadAttention(4, 2)", _SEQUENCE, "cell(x, x, x)[0]"),
     "TransformerEncoderLayer": _cell("nn.TransformerEncoderLayer(4, 2, 4, 0.0, 'gelu')", _SEQUENCE),
     "gather (Embedding)": Layer("ops.gather(x, labels, 0)"),
@@ -79,4 +84,23 @@ LAYERS = {
     "cumsum": Layer("ops.cumsum(x, 1)"),
     "max along an axis": Layer("ops.max(x, 1)[0]"),
     "topk": Layer("ops.topk(x, 2)[0]"),
+    "Tensor.sort": Layer("x.sort(0)[0]"),
+    "Tensor.cumsum, tril": Layer("x.cumsum(1).tril()"),
+    "+=, -=": Layer("operator.isub(operator.iadd(x * target, x * x), 0.5)"),
+    "*=, /=": Layer("operator.itruediv(operator.imul(x * target, x), target)"),
+    "masked_fill_": Layer("(x * x).masked_fill_(target > 0.5, 1.0)"),
+    "mint Linear": _cell("mint.nn.Linear(4, 3)"),
+    "mint Conv2d": _cell("mint.nn.Conv2d(2, 2, 3, 2, 1)", _IMAGE),
+    "mint ConvTranspose2d": _cell("mint.nn.ConvTranspose2d(2, 2, 3, 2)", _IMAGE),
+    "mint max_pool2d": Layer("F.max_pool2d(x, 2)", _IMAGE),
+    "mint avg_pool2d": Layer("F.avg_pool2d(x, 3, 2, 1)", _IMAGE),
+    "mint pad": Layer("F.pad(x, (1, 2))"),
+    "mint BatchNorm2d": _cell("mint.nn.BatchNorm2d(2).set_train()", _IMAGE),
+    "mint LayerNorm": _cell("mint.nn.LayerNorm((4,))"),
+    "mint gelu": Layer("F.gelu(x)"),
+    "mint embedding": Layer("F.embedding(labels, x)"),
+    "mint log_softmax": Layer("F.log_softmax(x, 1)"),
+    "mint mse_loss": Layer("F.mse_loss(x, target)"),
+    "mint var": Layer("mint.var(x, 1)"),
+    "mint baddbmm": Layer("mint.baddbmm(x[..., :3], x, x.swapaxes(1, 2))", _SEQUENCE),
 }

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, mint, nn, ops
 
 from boat_ms._bilevel.loss import Key, Loss
 from boat_ms._cli.doctor.matrix import Layer
 from boat_ms._engine.frontend import batch
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.transforms import lazy
+from boat_ms._engine.transforms.emulation import supply_kernels
 from boat_ms._engine.transforms.space import Space
 from boat_ms._mindspore import compiler
 
@@ -37,18 +39,20 @@ class Trial:
         grid = (random.permutation(size) - size // 2 + 0.5) * (3 / size)
         self.x = grid.reshape(layer.shape).astype(np.float32)
         self.v = random.uniform(-1, 1, layer.shape).astype(np.float32)
-        scope = {"ms": ms, "nn": nn, "ops": ops}
-        scope["cell"] = eval(layer.cell, dict(scope))
+        scope = {"ms": ms, "nn": nn, "ops": ops, "mint": mint, "F": mint.nn.functional}
+        scope["operator"] = operator
+        with supply_kernels():  # some layers draw their first weights by one
+            scope["cell"] = eval(layer.cell, dict(scope))
         scope["labels"] = Tensor(np.array([2, 0, 1], np.int32))
         scope["target"] = Tensor(random.uniform(0.1, 0.9, layer.shape).astype(np.float32))
-        self._layer = compiler.define(["x"], [f"return {layer.call}"], scope)
+        self.layer = compiler.define(["x"], [f"return {layer.call}"], scope)
         with Sandbox((0,), "running").active():
-            shape = self._layer(Tensor(self.x)).shape
+            shape = self.layer(Tensor(self.x)).shape
         weights = Tensor(np.asarray(random.uniform(0.5, 1.5, shape), np.float32))
         self._loss = compiler.define(
             ["x"],
             ["out = layer(x) * weights", "return (out + out * out).sum()"],
-            {"layer": self._layer, "weights": weights},
+            {"layer": self.layer, "weights": weights},
         )
 
     def _matches(self, claimed: Any, function: Callable[[Tensor], Tensor]) -> bool:

@@ -39,9 +39,9 @@ def fallback(
     if _RAGGED.search(call.name) and kind[1].kind != "f":
         for node in nodes:
             call.value(node)
-        return p.constant(out.asnumpy())
+        return p.constant(dtypes.array(out))
     if not inputs_of(nodes) and not _holds_refusal(nodes):
-        return p.constant(out.asnumpy())
+        return p.constant(dtypes.array(out))
     op = call.op or compiler.primitive_for(call.name, args)
     if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
         reason = f"{label} cannot be compiled.\n{REMEDIES}"

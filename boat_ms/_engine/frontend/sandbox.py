@@ -13,7 +13,7 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._engine.frontend import guards
+from boat_ms._engine.frontend import bfloat16, guards
 from boat_ms._engine.frontend.missing import explaining_missing_kernels
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._mindspore import autograd, capture, compiler
@@ -197,6 +197,7 @@ class Sandbox:
                 plain,
                 autograd.recording(False),
                 capture.patched(patches),
+                capture.patched(bfloat16.PATCHES),
                 explaining_missing_kernels(),
             ):
                 yield
@@ -218,7 +219,13 @@ class Sandbox:
         patches: dict[tuple[type, str], Substitute] = {(nn.Cell, "__call__"): call}
         patches |= {place: functools.partial(_SUBSTITUTES[place], self) for place in _MISSING}
         plain = compiler.environment("MS_JIT", "0")
-        with _LOCK, plain, capture.patched(patches), explaining_missing_kernels():
+        with (
+            _LOCK,
+            plain,
+            capture.patched(patches),
+            capture.patched(bfloat16.PATCHES),
+            explaining_missing_kernels(),
+        ):
             yield
             compiler.synchronize()
 

@@ -245,7 +245,7 @@ class Tracer:
 
             def value(node: Node) -> np.ndarray:
                 self.note_read(node)
-                return np.array(tensors[node].asnumpy())
+                return np.array(dtypes.array(tensors[node]))
 
             def rerun(first: np.ndarray) -> np.ndarray:
                 tree.map(value, symbolic[1:], Node)
@@ -263,7 +263,7 @@ class Tracer:
                 if node is None:
                     node = fallback(call, label, symbolic, tensors, out, result)
                 if self._history is not None:
-                    now = np.array(out.asnumpy())
+                    now = np.array(dtypes.array(out))
                     self._history.append(Step(name, op, args, i, out, now, node, label))
                 node = node if capture.gradients_on() else p.stop_gradient(node)
                 self.bind(out, p.cast(node, kind[1]))

@@ -54,7 +54,7 @@ def _lowered(name: str, op: Any, args: Sequence[Any]) -> tuple[Program, list[Ten
         return node
 
     def value(node: Node) -> np.ndarray:
-        return np.array(given[node].asnumpy())
+        return np.array(dtypes.array(given[node]))
 
     def rerun(first: np.ndarray) -> np.ndarray:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, HALVES, INDEX, Program, placeholder
 
 BACKENDS = {"interpreter": backends.Interpreter, "default": backends.default}
+BACKENDS["native"] = lambda: backends.Native(compiled=False)
 every_half = pytest.mark.parametrize("half", HALVES, ids=str)
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
