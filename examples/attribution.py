@@ -43,7 +43,9 @@ def compare(recipe, queries, kept):
 
 
 def mean_correlation(correlation, predicted, measured):
-    return float(np.mean([correlation(*pair)[0] for pair in zip(predicted.T, measured.T, strict=True)]))
+    return float(
+        np.mean([correlation(*pair)[0] for pair in zip(predicted.T, measured.T, strict=True)])
+    )
 
 
 def main(argv=None):
@@ -63,12 +65,15 @@ def main(argv=None):
 
     network = nn.SequentialCell(nn.Dense(features, 64), nn.Tanh(), nn.Dense(64, 10))
     sgd = nn.SGD(network.trainable_params(), 0.02, momentum=0.9)
-    replay = recipes.Replay(network, train, inner_optimizer=sgd, epochs=6, batch_size=samples // 50, seed=args.seed)
+    replay = recipes.Replay(
+        network, train, inner_optimizer=sgd, epochs=6, batch_size=samples // 50, seed=args.seed
+    )
     kept = random.permuted(np.tile(np.arange(samples) >= samples // 100, (retrainings, 1)), axis=1)
     subsets = compare(replay, queries, kept.astype(float))
 
     with replay.retrained() as model:
-        print(f"The network's training accuracy: {_common.accuracy(model, (train[0].astype('f'), train[1])):.3f}")
+        accuracy = _common.accuracy(model, (np.float32(train[0]), train[1]))
+    print(f"The network's training accuracy: {accuracy:.3f}")
     figures = {
         "Leave-one-out correlation of influence": mean_correlation(stats.pearsonr, *one_out),
         "Linear datamodeling score of replay": mean_correlation(stats.spearmanr, *subsets),
@@ -77,7 +82,9 @@ def main(argv=None):
         print(f"{name}: {value:.4f}")
     order = np.argsort(subsets[1][:, 0])
     series = {"measured": subsets[1][order, 0], "predicted by replay": subsets[0][order, 0]}
-    plots.curves(series, xlabel="retraining", ylabel="change in a query's loss").savefig(args.output)
+    plots.curves(series, xlabel="retraining", ylabel="change in a query's loss").savefig(
+        args.output
+    )
     return figures
 
 

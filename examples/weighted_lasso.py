@@ -1,8 +1,9 @@
 """A Lasso with a penalty for each feature, against scikit-learn's LassoCV with one for all.
 
 Of 100 correlated features, 8 matter. Both see the same 200 samples and the same five folds. The
-penalties follow the hypergradient of the cross-validation error. They start at four times LassoCV's:
-from there they fall for the features that matter, while from LassoCV's own they would fit the noise.
+penalties follow the hypergradient of the cross-validation error. They start at four times
+LassoCV's: from there they fall for the features that matter, while from LassoCV's own they would
+fit the noise.
 """
 
 import _common
@@ -21,7 +22,9 @@ def load(args):
     """The samples to learn from, and those to judge on."""
     random = np.random.default_rng(args.seed)
     truth = np.zeros(FEATURES)
-    truth[random.permutation(FEATURES)[:RELEVANT]] = random.choice([-1, 1], RELEVANT) * random.uniform(0.5, 2, RELEVANT)
+    truth[random.permutation(FEATURES)[:RELEVANT]] = random.choice(
+        [-1, 1], RELEVANT
+    ) * random.uniform(0.5, 2, RELEVANT)
     root = np.linalg.cholesky(0.5 ** np.abs(np.subtract.outer(*[np.arange(FEATURES)] * 2)))
     inputs = [random.normal(size=(n, FEATURES)) @ root.T for n in (SAMPLES, 5000, 5000)]
     own, validation, test = ((x, x @ truth + random.normal(size=len(x))) for x in inputs)
@@ -40,7 +43,9 @@ def main(argv=None):
     single = LassoCV(cv=KFold(5), fit_intercept=False).fit(inputs, targets)
 
     model = nn.Dense(FEATURES, 1, "zeros", has_bias=False)
-    log_penalty = Parameter(ops.ones(FEATURES) * float(np.log(4 * single.alpha_)), name="log_penalty")
+    log_penalty = Parameter(
+        ops.ones(FEATURES) * float(np.log(4 * single.alpha_)), name="log_penalty"
+    )
     rate = float(0.7 * SAMPLES / np.linalg.norm(inputs, 2) ** 2)
     sgd = nn.SGD(model.trainable_params(), rate)
     inner = boat.InnerOptimizer(model, squared_error, sgd, steps=500, prox=boat.L1(ops.exp))

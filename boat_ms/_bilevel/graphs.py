@@ -35,7 +35,10 @@ def in_parts(traces: Sequence[Trace], shapes: Sequence[tuple[int, ...]], size: i
     total = next(shape[0] for shape in shapes if shape)
     count, split = total // size, [shape[:1] == (total,) for shape in shapes]
     captured = [
-        [placeholder(("captured", n, i), *x.kind) for i, x in enumerate(trace.graph.others[len(data) :][: len(trace.captured)])]
+        [
+            placeholder(("captured", n, i), *x.kind)
+            for i, x in enumerate(trace.graph.others[len(data) :][: len(trace.captured)])
+        ]
         for n, trace in enumerate(traces)
     ]
 
@@ -46,7 +49,9 @@ def in_parts(traces: Sequence[Trace], shapes: Sequence[tuple[int, ...]], size: i
 
     def step(k: Node, so_far: Node) -> tuple[list[Node], list[Node]]:
         def part(x: Node) -> Node:
-            return scan.row(p.reshape(p.narrow(x, 0, 0, count * size), (count, size, *x.shape[1:])), k)
+            return scan.row(
+                p.reshape(p.narrow(x, 0, 0, count * size), (count, size, *x.shape[1:])), k
+            )
 
         arrays = [part(x) if flag else x for x, flag in zip(data, split, strict=True)]
         return [so_far + loss(0, arrays, k)], []
@@ -57,4 +62,6 @@ def in_parts(traces: Sequence[Trace], shapes: Sequence[tuple[int, ...]], size: i
         rest = [p.narrow(x, 0, count * size, total) if flag else x for x, flag in pairs]
         mean = mean + loss(1, rest, count) * (total % size / total)
     key = [_KEY] * any(trace.draws for trace in traces)
-    return Graph(first.parameters, (*data, *(x for each in captured for x in each), *key), (mean,), ())
+    return Graph(
+        first.parameters, (*data, *(x for each in captured for x in each), *key), (mean,), ()
+    )

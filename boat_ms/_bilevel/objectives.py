@@ -196,7 +196,11 @@ class Retraced(Objective):
                 held = copied(trace.captured)  # one may share a lent parameter's memory
             data, captured = ([lazy.array(t) for t in ts] for ts in (self._data, held))
             oracles = Oracles(trace, self._layout)
-            self._last = (x, y, Compiled(oracles, data, captured, key=lazy.array(key) if trace.draws else None))
+            self._last = (
+                x,
+                y,
+                Compiled(oracles, data, captured, key=lazy.array(key) if trace.draws else None),
+            )
         return self._last[2]
 
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:

@@ -26,7 +26,9 @@ def count(parts: FlatBatch) -> int:
 def rows(parts: FlatBatch, chosen: slice) -> Any:
     """The batch with these samples. Arrays of another length stay whole."""
     length = (count(parts),)
-    return parts.rebuilt([x[chosen] if getattr(x, "shape", ())[:1] == length else x for x in parts.data])
+    return parts.rebuilt(
+        [x[chosen] if getattr(x, "shape", ())[:1] == length else x for x in parts.data]
+    )
 
 
 def is_check_due(uses: int) -> bool:
@@ -40,7 +42,9 @@ class _NoNoise(Noise):
         return Tensor.from_numpy(np.full(tuple(shape), 1e-3, np.float32))
 
 
-def _mean(function: UserFunction, parts: FlatBatch, split: Sequence[slice]) -> tuple[list[Any], Any]:
+def _mean(
+    function: UserFunction, parts: FlatBatch, split: Sequence[slice]
+) -> tuple[list[Any], Any]:
     """The value and each gradient as a weighted mean over the parts, and the sizes of the terms."""
     sums: list[Any] = [0.0] * (1 + len(function.parameters))
     sizes = np.zeros(len(sums))

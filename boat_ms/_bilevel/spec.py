@@ -21,7 +21,7 @@ from boat_ms._rules import DifferentiableOptimizer, formulas
 from boat_ms._rules.update import Form, Update, group_numbers
 from boat_ms._support import checks
 from boat_ms.errors import BoatTypeError, BoatValueError
-from boat_ms.methods import Objective, Setup
+from boat_ms.methods import Setup
 
 _NO_BATCH = take_apart(None)
 
@@ -121,12 +121,16 @@ class Link:
             probes = 0 * noise, 0 * noise + 1, 0 * noise - 1, 1e-6 * noise, 1e3 * noise
             with lazy.session(compiled=False):
                 x, last = self.upstream.read(), loops.as_index(max(steps - 1, 0))
-                zero, *others = (space.join(hook(x, space.split(lazy.array(g)), last)).numpy() for g in probes)
+                zero, *others = (
+                    space.join(hook(x, space.split(lazy.array(g)), last)).numpy() for g in probes
+                )
             moves = all(g.any() for g in others) and others[-1].all() and others[-2].all()
             self._keeps_stationary[known] = bool(moves and not zero.any())
         return self._keeps_stationary[known]
 
-    def compile(self, call: Callable[..., Any], name: str, *, scalar: bool = True, split: bool = False) -> Loss:
+    def compile(
+        self, call: Callable[..., Any], name: str, *, scalar: bool = True, split: bool = False
+    ) -> Loss:
         """A function like the loss, of this level's parameters and those upstream."""
         spec, shape = self.spec, "number" if scalar else "vector"
         options: Any = {"batch_norm": spec.batch_norm, "mode": spec.mode, "check": spec.check}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from boat_ms._support.checks import WrongKindError
-from boat_ms.errors import BoatAssertionError, BoatTypeError, BoatValueError
+from boat_ms.errors import BoatAssertionError, BoatValueError
 
 #: Takes the key's label and its value, and gives the value in its plain form.
 Reader = Callable[[str, Any], Any]

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Parameter, Tensor, ops
+
+from boat_ms._mindspore import compiler, dtypes
+
+#: By a Parameter's id: where its entries lay, a view of them, and a weak reference to it.
+_VIEWS: dict[int, tuple[Any, np.ndarray, Any]] = {}
 
 
 def address(tensor: Tensor) -> int:
@@ -22,10 +30,24 @@ def positions(tensor: Tensor) -> np.ndarray:
     return places.ravel()
 
 
+def view(tensor: Tensor) -> np.ndarray:
+    """``asnumpy``. A Parameter keeps its view while its memory stays, as making one is slow."""
+    if not isinstance(tensor, Parameter):
+        return dtypes.array(tensor)
+    compiler.synchronize()
+    place = address(tensor), tensor.shape, tensor.dtype, tensor.is_contiguous()
+    if (known := _VIEWS.get(id(tensor))) and known[0] == place:
+        return known[1]
+    array = dtypes.array(tensor)
+    if array.ctypes.data == place[0]:  # else it is a copy
+        key = id(tensor)
+        _VIEWS[key] = place, array, weakref.ref(tensor, lambda _: _VIEWS.pop(key, None))
+    return array
+
+
 def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
     """Copy a value into a Parameter. A NumPy value is the result of a backend for the CPU."""
     if isinstance(value, np.ndarray):
-        # There `asnumpy` is a view of the Parameter's memory, and costs far less than a kernel.
-        parameter.asnumpy()[...] = value
+        view(parameter)[...] = value  # which costs far less than a kernel
     else:
         ops.assign(parameter, value)

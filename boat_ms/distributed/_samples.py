@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from mindspore import Tensor
-
 from boat_ms._bilevel import samples
-from boat_ms._engine.frontend.batch import FlatBatch, copied, map_data, take_apart
-from boat_ms._engine.frontend.eager import value_and_gradients
-from boat_ms._engine.frontend.noise import Noise
-from boat_ms._engine.frontend.sandbox import Sandbox
+from boat_ms._engine.frontend.batch import FlatBatch
 from boat_ms._engine.frontend.trace import UserFunction
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms.distributed._channel import Channel
-from boat_ms.errors import BoatValueError
 from boat_ms.methods._objective import Objective, Statistics
 
 

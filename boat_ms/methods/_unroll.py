@@ -110,7 +110,9 @@ def _checkpointed(
 
     def undo(adjoint: Sensitivity, i: int) -> tuple[Sensitivity, None]:
         first, moves = stretches[i]
-        return _Replay(problem, moves, _BRANCHES if nested else spacing).undo(first, 0, spacing, adjoint), None
+        return _Replay(problem, moves, _BRANCHES if nested else spacing).undo(
+            first, 0, spacing, adjoint
+        ), None
 
     middle, _, stretches = problem.scan(stretch, start, steps=steps // spacing, each=spacing)
     end, undo_rest = taped(problem, middle, steps % spacing)

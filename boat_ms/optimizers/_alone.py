@@ -29,7 +29,13 @@ Writes = Sequence[tuple[Any, Any]]
 
 
 def solve(
-    level: InnerLevel, runner: Runner, batch: FlatBatch, steps: int | None, *, commit: bool, later: Callable[[], Any] | None = None
+    level: InnerLevel,
+    runner: Runner,
+    batch: FlatBatch,
+    steps: int | None,
+    *,
+    commit: bool,
+    later: Callable[[], Any] | None = None,
 ) -> tuple[float, step.Solved]:
     """The loss after a solve, and the solve. With ``commit`` its steps count and fire callbacks."""
     stages, group = [Stage(level, level.link, Unroll())], Group([batch], batch, [0])

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from boat_ms._bilevel import samples
 from boat_ms._engine.frontend.batch import take_apart
 from boat_ms._support import checks
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep, Event, Phase, ProgressBar
 from boat_ms.callbacks._subscription import FitPlan
-from boat_ms._bilevel import samples
 from boat_ms.errors import BoatTypeError, BoatValueError
 from boat_ms.optimizers import _interrupts as interrupts
 from boat_ms.optimizers._data import check_data, is_endless

@@ -78,7 +78,9 @@ class OuterLevel:
     def loss(self) -> Loss:
         """The outer loss, which a callback may have replaced."""
         if self._loss is None or self._loss.call is not self.lifecycle.cost_fn:
-            self._loss = self.stages[-1].link.compile(self.lifecycle.cost_fn, "the outer loss", split=True)
+            self._loss = self.stages[-1].link.compile(
+                self.lifecycle.cost_fn, "the outer loss", split=True
+            )
         return self._loss
 
     def value(self, loss: Loss, batch: Any) -> float:

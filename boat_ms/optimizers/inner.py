@@ -187,7 +187,9 @@ class InnerOptimizer(Level):
         return loss
 
     @contextlib.contextmanager
-    def adapted(self, batch: Any, *, steps: int | None = None, later_batches: Iterable[Any] | None = None) -> Iterator[Any]:
+    def adapted(
+        self, batch: Any, *, steps: int | None = None, later_batches: Iterable[Any] | None = None
+    ) -> Iterator[Any]:
         """Give the model adapted to this batch for the length of a ``with`` block.
 
         Within it BatchNorm follows ``batch_norm``, as in the losses. Afterwards the parameters, the

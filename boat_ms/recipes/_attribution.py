@@ -23,7 +23,14 @@ from boat_ms.optimizers.inner import InnerOptimizer
 from boat_ms.optimizers.outer import OuterOptimizer
 from boat_ms.recipes._base import refuse
 from boat_ms.recipes._batches import Batches, columns
-from boat_ms.recipes._supervised import Criterion, criterion, holder, mean_loss, outputs_of, trainable
+from boat_ms.recipes._supervised import (
+    Criterion,
+    criterion,
+    holder,
+    mean_loss,
+    outputs_of,
+    trainable,
+)
 from boat_ms.utils import op_utils
 
 
@@ -50,7 +57,9 @@ class _Attribution(abc.ABC):
         losses, penalised = criterion(loss), getattr(optimizer, "parameters", ())
 
         def weighted(batch: Any, hyper: Any, model: Any) -> Tensor:
-            inputs, targets, rows = (*(ops.gather(x, batch, 0) for x in data), batch) if data else batch
+            inputs, targets, rows = (
+                (*(ops.gather(x, batch, 0) for x in data), batch) if data else batch
+            )
             each = losses(outputs_of(model, inputs), targets)
             if each.shape[:1] != rows.shape:
                 raise BoatValueError(
@@ -64,7 +73,9 @@ class _Attribution(abc.ABC):
         weights = holder([np.ones(samples)], "sample_weights")
         inner = InnerOptimizer(model, weighted, optimizer, **inner_options)
         idle = nn.SGD(weights.trainable_params(), 0.0)
-        self._outer = OuterOptimizer(weights, without_dropout(mean_loss(loss)), idle, inner, method=method)
+        self._outer = OuterOptimizer(
+            weights, without_dropout(mean_loss(loss)), idle, inner, method=method
+        )
         self._weights = weights.values[0]
 
     @abc.abstractmethod
@@ -98,12 +109,16 @@ class _Attribution(abc.ABC):
         """
         given, shape = as_array(weights, "weights"), self._weights.shape
         if given.shape not in ((), shape) or not np.isfinite(given).all():
-            raise BoatValueError(f"`weights` must be {shape[0]} finite numbers, one for each sample.")
+            raise BoatValueError(
+                f"`weights` must be {shape[0]} finite numbers, one for each sample."
+            )
         first, options = self._run()
         with contextlib.ExitStack() as stack:
             ops.assign(self._weights, Tensor(np.full(shape, given, np.float32)))
             try:
-                model = stack.enter_context(self._outer.inner.adapted(first, **options, **self._solving()))
+                model = stack.enter_context(
+                    self._outer.inner.adapted(first, **options, **self._solving())
+                )
             finally:
                 ops.assign(self._weights, ops.ones(shape))
             yield model
@@ -151,7 +166,9 @@ class Influence(_Attribution):
     ) -> None:
         refuse(inner_options, steps="method")
         inputs, targets = _whole(*columns(train, "train"))
-        self._batch = tuple(map(to_tensor, (inputs, targets, np.arange(len(inputs), dtype=np.int32))))
+        self._batch = tuple(
+            map(to_tensor, (inputs, targets, np.arange(len(inputs), dtype=np.int32)))
+        )
         solver, decay = LBFGS(trainable(model)), checks.number("weight_decay", weight_decay)
         method = CG(200, 1e-4) if method is None else method
         super().__init__(model, len(inputs), loss, solver, method, decay, steps=0, **inner_options)
@@ -173,7 +190,8 @@ class Replay(_Attribution):
     The run starts from the model's present parameters, which it never changes, and is the same
     each time, dropout included. ``retrained()`` gives its result. The scores predict well where
     training is smooth: prefer tanh or GELU to ReLU, and a moderate rate. Each query costs a few
-    training runs. Ilyas and Engstrom 2025, *MAGIC: Near-Optimal Data Attribution for Deep Learning*.
+    training runs. Ilyas and Engstrom 2025, *MAGIC: Near-Optimal Data Attribution for Deep
+    Learning*.
 
     Args:
         model: The Cell, before training.
@@ -218,8 +236,14 @@ class Replay(_Attribution):
         parameters = trainable(model, inner_optimizer)
         if inner_optimizer is None:
             inner_optimizer = nn.SGD(parameters, 0.05, momentum=0.9)
-        options: Any = {"steps": len(self._rows), "seed": seed, "data": [*map(to_tensor, (inputs, targets))]} | inner_options
-        super().__init__(model, len(inputs), loss, inner_optimizer, Unroll(recompute=recompute), **options)
+        options: Any = {
+            "steps": len(self._rows),
+            "seed": seed,
+            "data": [*map(to_tensor, (inputs, targets))],
+        } | inner_options
+        super().__init__(
+            model, len(inputs), loss, inner_optimizer, Unroll(recompute=recompute), **options
+        )
 
     def _run(self) -> tuple[Any, dict[str, Any]]:
         return self._rows[0], {"later_batches": self._rows[1:]}

@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.ir.graph import Node, Program
-from boat_ms._mindspore import dtypes
+from boat_ms._mindspore import storage
 
 #: A Tensor, or on the CPU a C-contiguous NumPy array.
 Value = Any
@@ -46,4 +46,4 @@ def as_tensor(value: Value) -> Tensor:
 
 def as_numpy(value: Value) -> np.ndarray:
     """On the CPU, a view."""
-    return value if type(value) is np.ndarray else dtypes.array(value)
+    return value if type(value) is np.ndarray else storage.view(value)

@@ -38,7 +38,9 @@ def traced_scan(
     return last, outputs
 
 
-def traced_recompute(tracer: Tracer, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def traced_recompute(
+    tracer: Tracer, block: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Run a block whose activations the user has asked not to keep."""
     given = [tracer.node(x) for x in tree.leaves((args, kwargs), Tensor)]
     result = block(*args, **kwargs)

@@ -128,7 +128,7 @@ def _is_opaque(kind: type) -> bool:
 
 
 def _checksum(array: np.ndarray) -> Hashable:
-    return array.shape, array.dtype, zlib.crc32(np.ascontiguousarray(array).view(np.uint8))
+    return array.shape, array.dtype, zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def _memory(function: Any) -> Hashable:

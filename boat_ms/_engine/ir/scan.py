@@ -163,7 +163,10 @@ def _closed(
     columns = (found[x] if x in found else p.broadcast(x, (length, *x.shape)) for x in stacked)
     return [
         *(item(node, i) for i in range(len(start))),
-        *(p.take(x.args[0], c, 0) if flag else c for x, c, flag in zip(given, columns, read, strict=True)),
+        *(
+            p.take(x.args[0], c, 0) if flag else c
+            for x, c, flag in zip(given, columns, read, strict=True)
+        ),
     ]
 
 

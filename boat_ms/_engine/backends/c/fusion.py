@@ -21,7 +21,8 @@ def groups(steps: Sequence[Step], kept: Collection[Buffer]) -> list[list[Step]]:
 
     ``kept`` are the buffers that are read after these steps.
     """
-    schedule, found = _Schedule(steps, kept), []
+    schedule = _Schedule(steps, kept)
+    found: list[list[Step]] = []
     while (step := schedule.next()) is not None:
         schedule.place(step)
         found.append(list(schedule.grown(step)) if _can_merge(step) else [step])

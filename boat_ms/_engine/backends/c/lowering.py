@@ -287,8 +287,11 @@ class _Scope:
             if views.nested(views.cuts(pair[0]) | views.cuts(pair[1])) is None:
                 self._in_row_major(min(factors, key=lambda x: x.size))
                 (a, in_a), (b, in_b) = map(self._axes, factors)
-        c = _dense(node, _vectorisable(node.shape, 16))
-        in_c = views.by_axis(c.runs, node.shape) or []
+        in_c = views.by_axis(_vectorisable(node.shape, 16), node.shape) or []
+        for axis, k in enumerate(out[:-1]):  # rows stay in the order in which they come
+            given = in_a[left.index(k)] if k in left else in_b[right.index(k)]
+            in_c[axis] = views.dense_like(given, _stride(in_c[axis]))
+        c = _dense(node, views.joined(in_c))
         tables = [
             dict(zip(*pair, strict=True)) for pair in ((left, in_a), (right, in_b), (out, in_c))
         ]

@@ -91,7 +91,7 @@ def _leaders(reads: Sequence[View]) -> list[Runs]:
     weights: collections.Counter[Runs] = collections.Counter()
     for view in reads:
         # In a tie, follow a layout that an earlier step chose, such as channels last.
-        weights[view.runs] += view.extent + (len(view.runs) > 1) / 2
+        weights[view.runs] += 2 * view.extent + (len(view.runs) > 1)
     return [runs for runs, _ in weights.most_common()]
 
 

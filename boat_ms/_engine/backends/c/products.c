@@ -8,18 +8,19 @@
 #else
 #define WIDEST 2
 #endif
-enum { TALLEST = 8, MOST_ROWS = 512, MOST_DEPTH = 1024, PANEL = 20480 };
+enum { TALLEST = 8, MOST_ROWS = 256, MOST_DEPTH = 1024, PANEL = 20480, SLAB_ROWS = 128, SLAB_DEPTH = 256 };
 enum { A, B, C };
 enum { FLOAT32, FLOAT16, BFLOAT16 };
 
 typedef struct { int64 size, stride[3]; } Axis;
 /* Some of the product's axes, from the outermost, and the length of the blocks that it is cut into. */
 typedef struct { int64 first, axes, size, block; } Index;
-/* The sum is cut into `parts`, whose results lie `part_stride` apart. With `in_place`, b is packed
-   only where it must be. What lies `ahead` of the entries of b that are read is prefetched. */
+/* The sum is cut into `parts`, whose results lie `part_stride` apart. With `pack_a`, a is copied
+   into a slab. With `in_place`, b is packed only where it must be. What lies `ahead` of the
+   entries of b that are read is prefetched. */
 typedef struct {
   Address a, b, c;
-  int64 b_type, in_place, ahead, vectors, parts, part_stride, tasks;
+  int64 b_type, pack_a, in_place, ahead, vectors, parts, part_stride, tasks;
   Index batch, rows, columns, depth;
   Axis axis[];
 } Product;
@@ -147,6 +148,7 @@ static __attribute__((noinline)) void pack(float *panel, int64 width, const char
     for (int64 k = 0; k < depth; k++)
       for (int64 j = 0; j < count; j += LANES) {
         int n = MIN(LANES, count - j);
+        __builtin_prefetch(b + (depths[MIN(k + 8, depth - 1)] + columns[0] + j) * (type == FLOAT32 ? 4 : 2));
         *(Floats *)(panel + k * width + j) = read(b, type, depths[k] + columns[0] + j, n);
       }
     return;
@@ -181,12 +183,15 @@ static void multiply_blocks(void *argument, int64 task) {
   const int64 *slots = job->slots, across = blocks(&p->columns), down = blocks(&p->rows);
   const int64 units = p->batch.size * p->parts * down * across, width = p->vectors * LANES;
   _Alignas(64) float panel[PANEL + LANES * WIDEST * LANES];
+  _Alignas(64) float slab[SLAB_DEPTH * (SLAB_ROWS + LANES)];
+  int64 slab_rows[SLAB_ROWS + TALLEST], slab_depth[SLAB_DEPTH];
+  for (int64 k = 0; p->pack_a && k < SLAB_DEPTH; k++) slab_depth[k] = k * (SLAB_ROWS + LANES);
   int64 a_rows[MOST_ROWS + TALLEST], c_rows[MOST_ROWS], b_columns[WIDEST * LANES], c_columns[WIDEST * LANES];
   int64 a_depth[MOST_DEPTH], b_depth[MOST_DEPTH], panel_depth[MOST_DEPTH];
   int64 known_top = -1, known_k = -1, known_left = -1, known_width = 0;
   const char *packed = 0;
   int b_contiguous = 0;
-  Tile t = {.a_depth = a_depth, .c_columns = c_columns, .ahead = p->ahead};
+  Tile t = {.a_depth = p->pack_a ? slab_depth : a_depth, .c_columns = c_columns, .ahead = p->ahead};
   for (int64 unit = units * task / p->tasks; unit < units * (task + 1) / p->tasks; unit++) {
     int64 left = unit % across * p->columns.block, top = unit / across % down * p->rows.block;
     int64 part = unit / across / down % p->parts, batch = unit / across / down / p->parts, start[3];
@@ -196,9 +201,11 @@ static void multiply_blocks(void *argument, int64 task) {
       locate(p, &p->rows, A, known_top = top, rows, a_rows);
       locate(p, &p->rows, C, top, rows, c_rows);
       for (int64 r = rows; r < rows + TALLEST; r++) a_rows[r] = a_rows[rows - 1];
+      for (int64 r = 0; p->pack_a && r < rows + TALLEST; r++) slab_rows[r] = MIN(r, rows - 1);
     }
     const char *b = AT(p->b) + start[B] * (p->b_type == FLOAT32 ? 4 : 2);
-    t.a = (float *)AT(p->a) + start[A], t.c = (float *)AT(p->c) + start[C] + part * p->part_stride;
+    const float *a = (float *)AT(p->a) + start[A];
+    t.a = p->pack_a ? slab : a, t.c = (float *)AT(p->c) + start[C] + part * p->part_stride;
     t.adding = 0;
     int64 end = p->depth.size * (part + 1) / p->parts;
     for (int64 k = p->depth.size * part / p->parts; k < end; k += t.depth, t.adding = 1) {
@@ -208,6 +215,7 @@ static void multiply_blocks(void *argument, int64 task) {
         locate(p, &p->depth, B, k, t.depth, b_depth);
         packed = 0;
       }
+      if (p->pack_a) pack(slab, SLAB_ROWS + LANES, (char *)a, FLOAT32, a_depth, t.depth, a_rows, rows, 1);
       for (int64 j = left; j < right; j += width) {
         t.columns = MIN(width, right - j);
         if (j != known_left) {
@@ -226,7 +234,8 @@ static void multiply_blocks(void *argument, int64 task) {
         }
         for (int64 r = 0, n; r < rows; r += n) {
           n = rows - r == 8 && height < 8 ? 4 : MIN(height, rows - r);
-          (n > 4 ? tiles[vectors - 1].tall : tiles[vectors - 1].low)(&t, a_rows + r, c_rows + r, n);
+          Multiply multiply = n > 4 ? tiles[vectors - 1].tall : tiles[vectors - 1].low;
+          multiply(&t, (p->pack_a ? slab_rows : a_rows) + r, c_rows + r, n);
         }
       }
     }

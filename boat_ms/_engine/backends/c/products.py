@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from boat_ms._engine.backends.c import rendering, views
 from boat_ms._engine.backends.c.operations import is_half, name_of
 from boat_ms._engine.backends.c.steps import Contraction, Launch
-from boat_ms._engine.backends.c.tiling import MOST_TASKS
+from boat_ms._engine.backends.c.tiling import block, power_of_two, task_count
 from boat_ms._engine.backends.c.toolchain import Target
 from boat_ms._engine.backends.c.views import Buffer, Runs, View
 
 #: The limits of ``products.c``, and its names for the types of the second factor.
-_MOST_ROWS, _MOST_DEPTH, _PANEL = 512, 1024, 20480
+_MOST_DEPTH, _PANEL, _SLAB_ROWS, _SLAB_DEPTH = 1024, 20480, 128, 256
 _TYPES = ("float32", "float16", "bfloat16")
-#: Multiplications that are worth a task of their own.
-_TASK = 1 << 17
+#: Multiplications that are worth a task of their own, and that are worth smaller blocks to share.
+_TASK, _LONG_TASK = 1 << 17, 1 << 23
 
 
 class _Axis(NamedTuple):
@@ -33,39 +33,36 @@ Index = list[_Axis]
 def launches(step: Contraction, target: Target) -> list[Launch]:
     (a, b), (c,) = step.reads, step.writes
     batch, rows, columns, depth = map(_axes, step.indices)
-    forms = [(a, b, batch, rows, columns, depth)]
-    forms.append((b, a, *(_swapped(index) for index in (batch, columns, rows, depth))))
+    forms = [
+        (a, b, batch, rows, columns, depth),
+        (b, a, _swapped(batch), _swapped(columns), _swapped(rows), _swapped(depth)),
+    ]
     forms = [form for form in forms if not is_half(form[0].buffer.dtype)]
     a, b, batch, rows, columns, depth = min(
-        (_ordered(*form) for form in forms), key=lambda form: _cost(*form[3:], target.lanes)
+        (_ordered(*form) for form in forms), key=lambda form: _cost(form[3], form[4], form[5], target.lanes)
     )
     count, m, n, k = (_size(index) for index in (batch, rows, columns, depth))
 
-    vectors = _even(-(-n // target.lanes), target.widest)
+    vectors = block(needed := -(-n // target.lanes), -(-needed // target.widest))
     width = vectors * target.lanes
     plain = columns[-1].b == 1 and not is_half(b.buffer.dtype)
     in_place = plain and (m <= 32 or abs(depth[-1].b) <= 2 * width)
     # A large factor that is read once is read a few rows at a time, in the order of memory.
-    streamed = in_place and m <= 32 and n > 2 * width and k * n > 1 << 16
-    tasks = min(max(count * m * k * max(n, target.lanes) // _TASK, 1), MOST_TASKS)
-    wanted = -(-min(tasks, 8) // count)
-    row_block, column_block = _even(m, 240, 24), _even(n, 1024 if streamed else 512, width)
+    streamed = in_place and m <= 32 and n > 2 * width and k * n > 1 << 17
+    # A transposed first factor would be read a cache line here and there.
+    pack_a = len(rows) == 1 and rows[0].a == 1 and abs(depth[-1].a) >= 128 and m >= 32 < k
+    work = count * m * k * max(n, target.lanes)
+    tasks = task_count(work // _TASK)
+    wanted = min(tasks, max(4, power_of_two(work // _LONG_TASK + 1)))
+    down, across = -(-m // (_SLAB_ROWS if pack_a else 256)), -(-n // (1024 if streamed else 512))
+    down, across, parts = _cuts((m, n, k), down, across, -(-wanted // count), width, streamed)
+    row_block, column_block = block(m, down, 8), block(n, across, width)
     blocks = -(-m // row_block) * -(-n // column_block)
-    parts = 1
-    if k >= 4 * max(m, n) or (streamed and k >= n):
-        parts = max(min(-(-wanted // blocks), k // 128), 1)
-    if blocks * parts < wanted:
-        column_block = _even(n, -(-n * -(-m // row_block) * parts // wanted), width)
-        blocks = -(-m // row_block) * -(-n // column_block)
-    if blocks * parts < wanted:
-        shorter = -(-m * -(-n // column_block) * parts // wanted)
-        row_block = min(row_block, _even(m, max(shorter, 24 if in_place else 48), 8))
-        blocks = -(-m // row_block) * -(-n // column_block)
-    deepest = 32 if streamed else min(_MOST_DEPTH, _PANEL // width)
-    depth_block = _even(-(-k // parts), deepest)
+    deepest = 32 if streamed else min(_SLAB_DEPTH if pack_a else _MOST_DEPTH, _PANEL // width)
+    depth_block = block(longest := -(-k // parts), -(-longest // deepest))
 
     partial = View(Buffer(parts * c.buffer.size, c.buffer.dtype), c.runs) if parts > 1 else c
-    fields: list[Any] = [a, b, partial, _TYPES.index(name_of(b.buffer.dtype)), in_place]
+    fields: list[Any] = [a, b, partial, _TYPES.index(name_of(b.buffer.dtype)), pack_a, in_place]
     fields += [
         depth_block * depth[-1].b * streamed,
         vectors,
@@ -74,8 +71,8 @@ def launches(step: Contraction, target: Target) -> list[Launch]:
         min(tasks, count * blocks * parts),
     ]
     indices, first = (batch, rows, columns, depth), 0
-    for index, block in zip(indices, (1, row_block, column_block, depth_block), strict=True):
-        fields += [first, len(index), _size(index), block]
+    for index, length in zip(indices, (1, row_block, column_block, depth_block), strict=True):
+        fields += [first, len(index), _size(index), length]
         first += len(index)
     fields += [number for index in indices for axis in index for number in axis]
     launch = Launch([a, b], [partial], "product", fields, count * m * n * k // 8)
@@ -83,6 +80,25 @@ def launches(step: Contraction, target: Target) -> list[Launch]:
         return [launch]
     total = rendering.summed(partial.buffer, c.buffer)
     return [launch, *rendering.launches([total], {c.buffer}, target.lanes)]
+
+
+def _cuts(
+    sizes: Sequence[int], down: int, across: int, wanted: int, width: int, streamed: bool
+) -> tuple[int, int, int]:
+    """Into how many blocks to cut the rows, the columns and the sum, for ``wanted`` in all."""
+    (m, n, k), parts = sizes, 1
+    if down * across < 32:  # so few blocks must divide evenly among threads
+        down, across = power_of_two(down), power_of_two(across)
+    while down * across * parts < wanted:
+        if k // parts >= max(256, n // across if streamed else 8 * max(m // down, n // across)):
+            parts *= 2
+        elif n >= 2 * across * width and (n // across >= m // down or m < 64 * down):
+            across *= 2
+        elif m >= 64 * down:
+            down *= 2
+        else:
+            break
+    return down, across, parts
 
 
 def _axes(walks: Sequence[Runs]) -> Index:
@@ -133,9 +149,4 @@ def _cost(rows: Index, columns: Index, depth: Index, lanes: int) -> float:
         # One that is too large for the cache keeps the transposing waiting, too.
         packing = (0.4 if _contiguous(depth, 2) == k else 1.5) + 0.5 * (k * n > 1 << 19)
     storing = 0.1 if _contiguous(columns, 3) >= min(n, 4 * lanes) else 1.5
-    return cycles + packing * k * n * -(-m // 240) + storing * m * n * -(-k // 320)
-
-
-def _even(size: int, most: int, unit: int = 1) -> int:
-    """The length of about equal blocks of whole units, each about ``most`` or less."""
-    return -(-size // (-(-size // most) * unit)) * unit
+    return cycles + packing * k * n * -(-m // 256) + storing * m * n * -(-k // 320)

@@ -29,7 +29,7 @@ def launches(group: Sequence[Nest], needed: Container[Buffer], lanes: int) -> li
     totals = {x.view: x for x in ends if x.view and x.name != "store"}
     reduced = [n > 1 and any(not strides[x][a] for x in totals) for a, n in enumerate(sizes)]
     large = [strides[view] for view in operands if view.extent == size]
-    cost = 1 + sum(1 if x.name in operations.CHEAP or x.view else 8 for x in code) // 12
+    cost = 1 + sum(3 if x.view else 1 if x.name in operations.CHEAP else 16 for x in code) // 10
     splittable = any(x.name == "reduce" for x in ends)
     tiles = tiling.tiled(sizes, large, reduced, cost, splittable)
     kernel = _Kernel(code, strides, tiles, sizes, lanes)

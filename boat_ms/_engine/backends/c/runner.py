@@ -87,4 +87,4 @@ def _array(slots: Any, place: Array) -> np.ndarray:
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
         slots[slot] + offset
     )
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

@@ -62,8 +62,11 @@ static void start_threads(void) {
   sigset_t all, before; /* signals are for Python's threads */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_attr_t options; /* products keep their packed blocks on the stack */
+  pthread_attr_init(&options);
+  pthread_attr_setstacksize(&options, 2 << 20);
   for (pthread_t thread; threads < wanted; threads++)
-    if (pthread_create(&thread, 0, serve, (void *)(int64)threads)) break;
+    if (pthread_create(&thread, &options, serve, (void *)(int64)threads)) break;
   wanted = threads;
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 #: Entries in a tile, which fits the first cache; and entries that are worth a task of their own.
 _TILE, _TASK = 4096, 8192
-MOST_TASKS = 64
+_MOST_TASKS = 64
 
 
 class Tiling(NamedTuple):
@@ -48,23 +48,43 @@ def tiled(
     crossing = [a for a in others if any(s[a] == 1 and abs(s[column]) > 1 for s in walks)]
     choice = [a for a in others if reduced[a]] if downward else crossing or others
     row = next((a for a in choice if sizes[a] >= 8), max(choice, key=sizes.__getitem__))
+    tasks = task_count(size * cost // _TASK)
+    across = -(-sizes[column] // (64 if crossing else _TILE // 8 if downward else _TILE))
+    most = min(_TILE * across // sizes[column], 256)
+    whole = sizes[row] <= 3 * most and (downward or tasks == 1)
+    down = 1 if whole else -(-sizes[row] // max(most, 1))
+    outer = size // sizes[row] // sizes[column]
+    if tasks > 1 and outer * down * across < 32:  # so few tiles must divide evenly among threads
+        down, across = power_of_two(down), power_of_two(across)
+        while outer * down * across < tasks:
+            if not reduced[row] and sizes[row] >= 2 * down:
+                down *= 2
+            elif sizes[column] >= 128 * across:
+                across *= 2
+            else:
+                break
     blocks = [1] * len(sizes)
-    blocks[column] = min(sizes[column], 64 if crossing else _TILE // 8 if downward else _TILE)
-    most = min(_TILE // blocks[column], 256)
-    whole = sizes[row] <= 3 * most and (downward or size <= 2 * _TASK)
-    blocks[row] = sizes[row] if whole else _even(sizes[row], most)
+    blocks[row], blocks[column] = block(sizes[row], down), block(sizes[column], across, 16)
     counts = [-(-n // block) for n, block in zip(sizes, blocks, strict=True)]
     kept, rest = (math.prod(counts[a] for a in axes if reduced[a] == flag) for flag in (0, 1))
-    tasks = min(max(size * cost // _TASK, 1), MOST_TASKS)
     parts = 1
     if splittable:
         # Parts give the threads work, and keep rounding from building up in a long sum.
-        wanted = max(-(-min(tasks, 16) // kept), math.isqrt(rest) if rest > 32 else 1)
+        wanted = max(-(-min(tasks, 16) // kept), power_of_two(math.isqrt(rest)) if rest > 32 else 1)
         parts = max(min(wanted, rest, math.prod(sizes[a] for a in axes if reduced[a]) // 32), 1)
     loops = sorted(axes, key=reduced.__getitem__)
     return Tiling(column, row, downward, blocks, loops, kept, rest, parts, min(tasks, kept * parts))
 
 
-def _even(size: int, most: int) -> int:
-    """The length of equal blocks no longer than ``most``."""
-    return -(-size // -(-size // most))
+def task_count(worth: int) -> int:
+    """How many tasks to make of work that is worth so many. Less than four is not worth sharing."""
+    return 1 if worth < 4 else min(power_of_two(worth + 1) // 2, _MOST_TASKS)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def block(size: int, count: int, unit: int = 1) -> int:
+    """The length, in whole units, of up to ``count`` about equal blocks."""
+    return min(-(-size // (count * unit)) * unit, size)

@@ -98,6 +98,13 @@ def is_dense(runs: Runs) -> bool:
     return not ordered or (len(ordered) == 1 and ordered[0][1] == 1)
 
 
+def dense_like(runs: Runs, step: int) -> Runs:
+    """A walk over entries ``step`` apart, whose loops lie in memory in the same order as these."""
+    order = sorted(range(len(runs)), key=lambda axis: -abs(runs[axis][1]))
+    sizes = [n for n, _ in runs]
+    return merged((n, s * step) for n, s in zip(sizes, dense_strides(sizes, order), strict=True))
+
+
 def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     """Strides that lay out these axes, the outermost first, and repeat along the others."""
     strides, step = [0] * len(sizes), 1

@@ -199,7 +199,7 @@ RULES: dict[Op, Callable[[Node], Node]] = {
     convolution.CONV: _conv,
     convolution.CONV_INPUT: _conv_input,
     convolution.CONV_WEIGHT: _conv_weight,
-    pooling.POOL_ARGMAX: lambda x: _pool_argmax(*x.args, *x.params),
-    pooling.POOL_TAKE: lambda x: _pool_take(*x.args, *x.params),
+    pooling.POOL_ARGMAX: lambda x: _pool_argmax(x.args[0], *x.params),
+    pooling.POOL_TAKE: lambda x: _pool_take(x.args[0], x.args[1], *x.params),
     pooling.UNPOOL: _unpool,
 }

@@ -138,7 +138,7 @@ def _running_extreme(call: Call, x: Node, axis: int) -> list[Node]:
 
 @lowers("Unique2", kernel=False)
 def _unique(call: Call, x: Node, *_: Any) -> list[Node]:
-    _, first, inverse, counts = np.unique(call.value(x), True, True, True)
+    first, inverse, counts = np.unique(call.value(x), True, True, True)[1:]
     values = p.take(p.reshape(x, (-1,)), p.constant(first, INDEX), 0)
     return [values, p.constant(inverse.reshape(x.shape), np.int64), p.constant(counts, np.int64)]
 

@@ -112,7 +112,8 @@ def _max_unpool(call: Call, x: Node, positions: Node, *options: Any) -> Node:
 
 @lowers("AvgPool1D", "AvgPool2D", "AvgPool3DExt", kernel=False)
 def _average_pool(call: Call, x: Node, *options: Any) -> Node:
-    kernel, stride, padding, ceil, count_padding, divisor = (*call.static(options), None)[:6]
+    kernel, stride, padding, ceil, count_padding, *rest = call.static(options)
+    divisor = rest[0] if rest else None
     rank = _rank(call)
     window = _window(x.shape[-rank:], kernel, stride or kernel, padding, 1, ceil=ceil)
     padded = [n + 2 * b for n, b in zip(window.size, window.before, strict=True)]

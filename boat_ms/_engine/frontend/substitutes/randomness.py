@@ -160,7 +160,8 @@ def _register(kind: Any, draw: Callable[..., Any]) -> None:
         bound.apply_defaults()
         given = bound.arguments
         if box.outside:  # follow the generator, as the kernel would
-            box.noise = Noise(random.key([int(given[k]) % 2**64 for k in ("seed", "offset")]))
+            key = random.key([int(given[k]) % 2**64 for k in ("seed", "offset")])
+            box.noise = Noise(key.tolist())
         result = draw(box, *bound.args[1 : list(given).index("seed")])
         return result if given.get("dtype") is None else result.astype(given["dtype"])
 

@@ -1,5 +1,8 @@
 """Generated C, against the NumPy interpreter and closed forms."""
 
+import math
+import shutil
+
 import numpy as np
 import pytest
 from mindspore import Tensor
@@ -12,7 +15,7 @@ from boat_ms._engine.backends.c import operations
 from boat_ms._engine.backends.c.backend import C
 from boat_ms._engine.ir import autodiff, passes, scan
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import INDEX, Program, placeholder
+from boat_ms._engine.ir.graph import INDEX, Program, placeholder, rewrite
 from boat_ms._engine.ir.primitives import elementwise
 from boat_ms._engine.ir.primitives.windows import Window
 from boat_ms.errors import BoatValueError
@@ -20,8 +23,10 @@ from boat_ms.errors import BoatValueError
 
 @pytest.fixture(autouse=True)
 def c():
-    if not isinstance(backend := backends.default(), C):
+    if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
+    backend = backends.default()
+    assert isinstance(backend, C)
     return backend
 
 
@@ -223,3 +228,41 @@ def test_a_loop_ends_when_it_is_done_and_its_code_is_as_long_for_any_length(c):
     y, _, count = doubling(1000)([np.float32([1, 30])], None)
     assert (y.tolist(), count) == ([128, 120], 7)
     assert len(doubling(1000).plan.code) == len(doubling(2).plan.code)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 300))
+def test_random_contractions_of_strided_operands(seed):
+    random = np.random.default_rng(seed)
+    groups = ["bB"[: random.integers(3)], *(x[: random.integers(1, 3)] for x in ("mM", "nN", "kK"))]
+    sizes = {k: random.choice([2, 3, 10, 16, 33, 130, 290]) for k in "".join(groups)}
+    while math.prod(sizes.values()) > 2e7:
+        sizes[random.choice(list(sizes))] = random.integers(2, 6)
+    left, right, out = (
+        random.permutation([k for i in chosen for k in groups[i]]).tolist()
+        for chosen in ((0, 1, 3), (0, 2, 3), (0, 1, 2))
+    )
+    wider = [sizes[k] + 1 for k in left]
+    a, b = inputs = (
+        placeholder("a", wider),
+        placeholder("b", [sizes[k] for k in right], "fe"[seed % 2]),
+    )
+    for axis, k in enumerate(left):
+        a = p.narrow(a, axis, 1, sizes[k] + 1)
+    compare(inputs, normal(inputs), [p.contract(a, b, left, right, out)], (sizes, left, right, out))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 200))
+def test_random_loops_and_their_gradients(seed):
+    e = Expression(9000 + seed, SMALL if seed % 3 else LARGE, 4)
+    floats = [x for x in e.inputs if x.is_float]
+
+    def step(_, *carry):
+        (y,) = rewrite([e.output], dict(zip(floats, carry, strict=True)))
+        slopes = autodiff.vjp(
+            lambda *xs: Program(tuple(floats), (e.output,))(*xs), carry, [p.sin(y)]
+        )
+        return [x - 0.1 * p.tanh(g) for x, g in zip(carry, slopes, strict=True)], [y]
+
+    last, (rows,) = scan.scan(step, floats, 2 + 3 * (seed % 2), reverse=seed % 4 == 0)
+    slopes = autodiff.gradient(p.mean(rows * rows), floats)
+    compare(e.inputs, e.sample(), [*last, rows, *slopes], e.story)
