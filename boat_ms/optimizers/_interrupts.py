@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,9 +13,33 @@ from typing import Any
 class _Fit(threading.local):
     #: Whether `noted` has the signals, and whether it must not raise just now.
     noting = holding = False
+    #: The thread's signal mask from before a fork.
+    mask: Any = None
 
 
 _fit = _Fit()
+#: The signals that are taken over, each with the handler that it had.
+_replaced: list[tuple[int, Any]] = []
+
+
+def _before_fork() -> None:
+    _fit.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {number for number, _ in _replaced})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _fit.mask)
+
+
+def _in_child() -> None:
+    """Give a forked process the user's handlers. With ours, its pool could not terminate it."""
+    for number, handler in reversed(_replaced):
+        signal.signal(number, handler)
+    _fit.noting = False
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 @contextlib.contextmanager
@@ -24,11 +49,11 @@ def _handling(number: int, handler: Any) -> Iterator[None]:
     if not main or signal.getsignal(number) in (None, signal.SIG_IGN):
         yield
         return
-    before = signal.signal(number, handler)
+    _replaced.append((number, signal.signal(number, handler)))
     try:
         yield
     finally:
-        signal.signal(number, before)
+        signal.signal(*_replaced.pop())
 
 
 def _as_ctrl_c(number: int, frame: Any) -> None:

@@ -1,5 +1,6 @@
 """The training loop, its data, and Ctrl-C."""
 
+import multiprocessing
 import signal
 import time
 
@@ -212,6 +213,12 @@ class TestCtrlC:
         for each in outer, twin:
             each.fit(NUMBERED, VAL, epochs=2, progress=False)
         assert values(outer).tolist() == values(twin).tolist()
+
+    def test_a_process_forked_within_fit_can_be_terminated(self, ctrl_c):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+        outer, _ = watched({1: lambda: (child.start(), child.terminate(), child.join())})
+        outer.fit(NUMBERED, VAL, steps=2, progress=False)
+        assert child.exitcode == -signal.SIGTERM
 
     def test_a_second_one_drops_the_running_step(self, ctrl_c):
         outer, _ = watched({2: lambda: (ctrl_c(), ctrl_c())}, Event.BACKWARD_END)
