@@ -1,5 +1,6 @@
 """The doctor's table, exit codes and manners."""
 
+import mindspore as ms
 import numpy as np
 
 from boat_ms._cli import doctor
@@ -22,12 +23,13 @@ def test_table_survives_a_crash_and_leaves_nothing_behind(tmp_path, monkeypatch,
     assert rows["reshape, transpose, sum"] == ["wrong", "right", "right"]
     assert rows["log_softmax"][1:] == ["raises", "right"]
     assert rows["roll"] == ["no kernel", "no kernel", "right"]
-    assert "MindSpore 2.10" in out and "Device: CPU" in out
+    assert "hypergradient: right" in out and "resume: right (bit for bit)" in out
+    assert f"MindSpore {ms.__version__}" in out and "Device: CPU" in out
     assert not err and not list(tmp_path.iterdir())
 
 
 def test_a_failure_of_ours_is_named_and_fails(capsys):
-    assert doctor.run(None, layers={"cut": Layer("x * ops.stop_gradient(x)")}) == 1
+    assert doctor.run(None, layers={"cut": Layer("x * ops.stop_gradient(x)")}, steps=()) == 1
     assert "cut: wrong" in capsys.readouterr().out
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from tqdm import tqdm
 
 from boat_ms._cli.doctor.matrix import LAYERS, Layer
+from boat_ms._cli.doctor.steps import TRIALS
 from boat_ms.errors import BoatRuntimeError
 
 # Ours go first, so that no failure of a stock layer can have left the process in a bad state.
@@ -26,11 +27,13 @@ _COLUMNS = {"ours": "boat_ms", "eager": "stock, eager", "jit": "stock, ms.jit"}
 Trials = Sequence[tuple[Layer, str]]
 
 
-def run(device: str | None, *, layers: Mapping[str, Layer] = LAYERS) -> int:
-    """Print the layer matrix for a device, or for MindSpore's default one.
+def run(
+    device: str | None, *, layers: Mapping[str, Layer] = LAYERS, steps: Sequence[str] = (*TRIALS,)
+) -> int:
+    """Print the layer matrix and the verdicts on whole steps, for a device or the default one.
 
     Returns:
-        0 if the engine is right on every layer, 1 if not, and 2 if nothing could be tried.
+        0 if the engine is right on every layer and step, 1 if not, and 2 if nothing could be tried.
     """
     print(
         f"boat_ms {_version('boat-mindspore')}, MindSpore {_version('mindspore')}, NumPy "
@@ -42,12 +45,14 @@ def run(device: str | None, *, layers: Mapping[str, Layer] = LAYERS) -> int:
         print("MindSpore installs beside NumPy 2 but fails on it. Run: pip install 'numpy<2'")
         return 2
     places = [(name, column) for column in _COLUMNS for name in layers]
+    trials = [(Layer(name), "step") for name in steps]
+    trials += [(layers[name], column) for name, column in places]
     try:
-        used, answers = _answers(device, [(layers[name], column) for name, column in places])
+        used, answers = _answers(device, trials)
     except BoatRuntimeError as error:
         print(error)
         return 2
-    results = dict(zip(places, answers, strict=True))
+    results = dict(zip([*((name, "ours") for name in steps), *places], answers, strict=True))
     print(f"Device: {used}\n\nHessian-vector products against finite differences:\n")
     order = ("eager", "jit", "ours")
     rows = [[name, *(results[name, column][0] for column in order)] for name in layers]
@@ -55,7 +60,9 @@ def run(device: str | None, *, layers: Mapping[str, Layer] = LAYERS) -> int:
     for column in order:
         counts = Counter(results[name, column][0] for name in layers).most_common()
         print(f"{_COLUMNS[column]}: {', '.join(f'{n} {verdict}' for verdict, n in counts)}")
-    failed = [name for name in layers if results[name, "ours"][0] != "right"]
+    for name in steps:
+        print(f"Whole outer steps, {name}: {' '.join(results[name, 'ours'])}")
+    failed = [name for name in (*layers, *steps) if results[name, "ours"][0] != "right"]
     for name in failed:
         print(f"FAILED on {used}: {name}: {' '.join(results[name, 'ours'])}".rstrip())
     return 1 if failed else 0

@@ -13,6 +13,7 @@ import sys
 
 import mindspore as ms
 
+from boat_ms._cli.doctor import steps
 from boat_ms._cli.doctor.matrix import Layer
 from boat_ms._cli.doctor.trial import Trial
 from boat_ms._mindspore import compiler
@@ -22,6 +23,8 @@ _SECONDS_PER_TRIAL = 300
 
 def _verdict(layer: Layer, column: str) -> tuple[str, str]:
     try:
+        if column == "step":
+            return steps.TRIALS[layer.call]()
         trial = Trial(layer)
         return trial.ours() if column == "ours" else trial.stock(jit=column == "jit"), ""
     except Exception as error:

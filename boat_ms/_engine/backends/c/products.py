@@ -39,7 +39,8 @@ def launches(step: Contraction, target: Target) -> list[Launch]:
     ]
     forms = [form for form in forms if not is_half(form[0].buffer.dtype)]
     a, b, batch, rows, columns, depth = min(
-        (_ordered(*form) for form in forms), key=lambda form: _cost(form[3], form[4], form[5], target.lanes)
+        (_ordered(*form) for form in forms),
+        key=lambda form: _cost(form[3], form[4], form[5], target.lanes),
     )
     count, m, n, k = (_size(index) for index in (batch, rows, columns, depth))
 
