@@ -21,16 +21,22 @@ def cross_entropy(batch, hyper, model):
 
 def pretraining_loss(batch, scores, model):
     each = ops.cross_entropy(model(batch[0]), batch[1], reduction="none")
-    return (2 * ops.sigmoid(scores) * each).mean() + 0.002 * op_utils.l2_reg(model.trainable_params())
+    return (2 * ops.sigmoid(scores) * each).mean() + 0.002 * op_utils.l2_reg(
+        model.trainable_params()
+    )
 
 
 def chain(samples, rate):
-    pretrained, tuned = (nn.SequentialCell(nn.Dense(64, 32), nn.Tanh(), nn.Dense(32, 10)) for _ in range(2))
+    pretrained, tuned = (
+        nn.SequentialCell(nn.Dense(64, 32), nn.Tanh(), nn.Dense(32, 10)) for _ in range(2)
+    )
     op_utils.copy_parameter_from_list(tuned, pretrained.trainable_params())
 
     def fine_tuning_loss(batch, scores, model):
         pairs = zip(model.trainable_params(), pretrained.trainable_params(), strict=True)
-        return cross_entropy(batch, scores, model) + 0.2 * op_utils.l2_reg([a - b for a, b in pairs])
+        return cross_entropy(batch, scores, model) + 0.2 * op_utils.l2_reg(
+            [a - b for a, b in pairs]
+        )
 
     levels = [
         boat.InnerOptimizer(model, loss, nn.SGD(model.trainable_params(), 0.3, momentum=0.5))

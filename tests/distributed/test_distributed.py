@@ -37,7 +37,7 @@ def launch(job, folder):
     command += [worker_script.__file__, job, folder]
     with subprocess.Popen(command, cwd=folder, env=environment) as process:
         try:
-            return process.wait(300)
+            return process.wait(900)
         finally:
             process.send_signal(signal.SIGINT)  # if msrun still runs, this makes it end its workers
 
@@ -64,6 +64,21 @@ def test_uneven_shards_give_the_result_of_one_process(case, results):
     assert first == second
     for name, alone in case().items():
         assert relative_error(first[name], alone) < 1e-4, name
+
+
+@pytest.mark.slow
+def test_every_method_and_option_equals_one_process_or_is_refused_there_too(folder):
+    assert launch("variants", folder) == 0
+    first, second = (json.loads((folder / f"variants-{n}.json").read_text()) for n in range(2))
+    assert first == second
+    refused = set()
+    for name, alone in worker_script.variants().items():
+        if isinstance(alone, str):
+            assert "cannot be used" in first[name], (name, first[name])
+            refused.add(name)
+        else:
+            assert relative_error(first[name], alone) < 1e-3, name
+    assert all(name.endswith("tasks") for name in refused)
 
 
 @pytest.mark.parametrize(

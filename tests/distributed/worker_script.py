@@ -1,5 +1,6 @@
 """The script that the tests run under msrun. Its cases also run alone, for comparison."""
 
+import itertools
 import json
 import os
 import signal
@@ -100,6 +101,58 @@ def tasks():
 EQUAL = unrolled_samples, own_samples, tasks
 
 
+def variants():
+    """Every method and inner option, over samples and over tasks: its state, or its refusal."""
+    methods = sorted(set(map(boat.methods.lookup, boat.methods.names())), key=lambda c: c.__name__)
+    cases = {cls.__name__: (cls, {}) for cls in methods}
+    cases |= {
+        "transform": (boat.Unroll, {"transform": lambda g, h, k: [g[0].clamp(-0.1, 0.1)]}),
+        "prox": (boat.CG, {"prox": boat.L1(0.05)}),
+        "micro_batch": (boat.Unroll, {"micro_batch": 2}),
+        "LBFGS": (boat.CG, {}),
+        "chain": (boat.Unroll, {}),
+    }
+    shifted = boat.Tasks([(TRAIN[0] + n / 4, *TRAIN[1:]) for n in range(3)])
+    kinds = {"samples": (TRAIN, VAL), "tasks": (shifted, boat.Tasks([VAL] * 3))}
+    found = {}
+    for (name, (cls, options)), (kind, (train, val)) in itertools.product(
+        cases.items(), kinds.items()
+    ):
+        model = Holder(w=[0.3, -0.2, 0.1])
+        shared = cls in (boat.FirstOrder, boat.Reptile, boat.IMAML)
+        hyper = model if shared else Holder(x=np.linspace(-1, 1, 3))
+
+        def loss(batch, hyper, model):
+            return (
+                errors(batch, model).mean()
+                + (ops.exp(hyper.trainable_params()[0]) * model.w**2).sum()
+            )
+
+        def level(model, loss, name=name, options=options):
+            optimizer = boat.LBFGS([model.w]) if name == "LBFGS" else nn.SGD([model.w], 0.1)
+            steps = 1 if name in ("DM", "MESO", "ALTO") else 2
+            return boat.InnerOptimizer(
+                model, loss, optimizer, steps=steps, parallel=DataParallel(), **options
+            )
+
+        inner = level(model, loss)
+        if name == "chain":
+            later = level(
+                Holder(w=np.ones(3)),
+                lambda b, h, m, first=model: errors(b, m).mean() + ((m.w - first.w) ** 2).sum(),
+            )
+            inner, train = [inner, later], [train, train]
+        try:
+            judge, stock = lambda b, h, m: errors(b, m).mean(), SGD(0.1, hyper.trainable_params())
+            outer = boat.OuterOptimizer(hyper, judge, stock, inner, method=cls())
+            for _ in range(2):
+                outer.step(train, val)
+            found[f"{name} over {kind}"] = flat([*outer.grads, outer.inner.model.w]).tolist()
+        except boat.BoatError as error:
+            found[f"{name} over {kind}"] = str(error)
+    return found
+
+
 class OnSecond(boat.Callback):
     """Acts on the second worker alone, at step 2."""
 
@@ -175,6 +228,8 @@ if __name__ == "__main__":
     if job == "kill":
         kill = OnSecond(cb.Event.BACKWARD_END, lambda _: os.kill(os.getpid(), signal.SIGKILL))
         results = resumable(folder / "broken", kill)
+    elif job == "variants":
+        results = variants()
     else:
         results = {case.__name__: case() for case in EQUAL} | failures()
         results |= {name: resumable(folder / name) for name in ("broken", "unbroken")}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mindspore import nn, ops
 from support.optimizers import Descent, assert_close, ridge
-from support.problems import Holder, Ridge, central_difference, flat, val_loss
+from support.problems import Holder, Ridge, central_difference, flat
 
 import boat_ms as boat
 from boat_ms._engine.ir import passes
@@ -65,7 +65,11 @@ class TestMicroBatches:
     def test_each_part_has_dropout_masks_of_its_own(self):
         model = Holder(w=np.ones(8))
         inner = boat.InnerOptimizer(
-            model, lambda b, h, m: (ops.dropout(b, 0.5) @ m.w).mean(), nn.SGD([model.w]), micro_batch=1, seed=0
+            model,
+            lambda b, h, m: (ops.dropout(b, 0.5) @ m.w).mean(),
+            nn.SGD([model.w]),
+            micro_batch=1,
+            seed=0,
         )
         inner.backward(np.ones((64, 8)))
         assert (abs(flat([model.w.grad]) - 1) < 0.5).all()
@@ -74,7 +78,14 @@ class TestMicroBatches:
         ("options", "message"),
         [
             ({"loss": lambda b, h, m: weighted(b, h, m) * len(b[0])}, "not a mean"),
-            ({"loss": lambda b, h, m: weighted(b, h, m) / (b[2] < 16).astype("float32").mean().clamp(0.1)}, "not a mean"),
+            (
+                {
+                    "loss": lambda b, h, m: (
+                        weighted(b, h, m) / (b[2] < 16).astype("float32").mean().clamp(0.1)
+                    )
+                },
+                "not a mean",
+            ),
             ({"layer": lambda: nn.BatchNorm1d(WIDE)}, "not a mean"),
             ({"loss": lambda b, h, m: (h.x * m(b[0])[:, 0]).mean()}, "indices in the batch"),
         ],
@@ -87,9 +98,13 @@ class TestMicroBatches:
 
 
 def test_a_recomputed_cell_keeps_no_activation_in_any_pass(programs):
-    stored, batch = network(100, steps=1, check=False, layer=lambda: nn.SequentialCell(nn.Tanh(), nn.Dropout(p=0.2)))
+    stored, batch = network(
+        100, steps=1, check=False, layer=lambda: nn.SequentialCell(nn.Tanh(), nn.Dropout(p=0.2))
+    )
     want = flat(stored.hypergradient(batch, batch))
-    outer = network(100, steps=1, recompute=True, layer=lambda: nn.SequentialCell(nn.Tanh(), nn.Dropout(p=0.2)))[0]
+    outer = network(
+        100, steps=1, recompute=True, layer=lambda: nn.SequentialCell(nn.Tanh(), nn.Dropout(p=0.2))
+    )[0]
     assert_close(outer.hypergradient(batch, batch), want, 1e-5)
     outer = network(100, steps=1, recompute=True)[0]
     programs.clear()
@@ -109,7 +124,9 @@ def test_a_long_run_on_fresh_batches_is_differentiated_from_few_iterates(steps, 
             w = w - 0.001 * (X.T @ (X @ w - y) + np.exp(x) * w)
         return problem.outer_loss(w)
 
-    outer = problem.build(boat.Unroll(recompute="log"), steps=steps, inner_optimizer=lambda w: nn.SGD(w, 0.001))
+    outer = problem.build(
+        boat.Unroll(recompute="log"), steps=steps, inner_optimizer=lambda w: nn.SGD(w, 0.001)
+    )
     outer.fit(batches, [problem.val], steps=1, inner_batches="fresh", progress=False)
     direction = np.random.default_rng(0).normal(size=64)
     want = central_difference(lambda t: loss(problem.x0 + t * direction), [0.0], 1e-4)
@@ -129,4 +146,6 @@ def test_an_implicit_method_differentiates_the_fixed_point_of_adamw():
 
     adamw = {"inner_optimizer": lambda w: nn.AdamWeightDecay(w, 0.05, 0.5, 0.9, 0.5, 0.4)}
     problem, outer = ridge(boat.CG(), steps=1000, **adamw)
-    assert_close(outer.hypergradient(problem.train, problem.val), central_difference(rest, problem.x0), 1e-3)
+    assert_close(
+        outer.hypergradient(problem.train, problem.val), central_difference(rest, problem.x0), 1e-3
+    )

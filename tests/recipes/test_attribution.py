@@ -18,7 +18,9 @@ def linear():
 
 def assert_follows(recipe, train):
     """``train(weights)`` is the reference for what the recipe's training gives."""
-    want = central_difference(lambda weights: (QUERIES @ train(weights) - ANSWERS) ** 2, np.ones(12))
+    want = central_difference(
+        lambda weights: (QUERIES @ train(weights) - ANSWERS) ** 2, np.ones(12)
+    )
     assert relative_error(recipe.scores(QUERIES, ANSWERS), want.T) < 1e-3
     with recipe.retrained(kept := np.arange(12) % 3) as model:
         assert relative_error(flat([model.weight]), train(kept)) < 1e-4
