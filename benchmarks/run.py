@@ -7,116 +7,39 @@ take turns, so that a slow spell of the machine falls on all alike.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import os
-import signal
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from gpt2.problem import CASES
+from speed.harness import (
+    HERE,
+    JAX,
+    JOBS,
+    LIBRARIES,
+    MODULES,
+    NO_COMPILER,
+    OURS,
+    PYTORCH,
+    Worker,
+    distance,
+    environment,
+    milliseconds,
+    peers_python,
+    row,
+    started,
+    table,
+    take_turns,
+)
 from speed.workloads import SCALED, WORKLOADS
 
-HERE = Path(__file__).resolve().parent
-OURS, NO_COMPILER, JAX = "boat_ms", "No compiler", "JAX"
-PYTORCH = ["PyTorch loop", "PyTorch vmap"]
-LIBRARIES = ["TorchOpt", "boat-torch"]
-MODULES = {OURS: "ours", NO_COMPILER: "ours", **dict.fromkeys(PYTORCH, "pytorch"), JAX: "jitted"}
-MODULES |= dict.fromkeys(LIBRARIES, "libraries")
 TOLERANCE = 1e-3
-
-
-def peers_python(folder: Path, forms: Sequence[str]) -> Path:
-    python = folder / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    install = [python, "-m", "pip", "install", "--quiet"]
-    subprocess.run([*install, "torch==2.13.0", "jax==0.10.2"], check=True)
-    if {*forms} & {*LIBRARIES}:
-        subprocess.run([*install, "torchopt", "higher", "matplotlib"], check=True)
-        # Its own requirements would bring an old NumPy, and a torchvision that it never imports.
-        subprocess.run([*install, "--no-deps", "boat-torch==1.1.1"], check=True)
-    return python
-
-
-def environment(folder: str, name: str = OURS) -> dict[str, str]:
-    """For a process whose disk cache is in this folder."""
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)]),
-        "BOAT_MS_FUSE": "0" if name == NO_COMPILER else "1",
-        "BOAT_MS_CACHE": str(Path(folder, name)),
-    }
-
-
-class Worker:
-    """A process that is stopped between its turns, so that its idle threads cannot spin."""
-
-    def __init__(self, name: str, workload: str, peers: Path, folder: str) -> None:
-        self.name, self.times, path = name, [], Path(folder, "gradient.npy")
-        ours, form = MODULES[name].endswith("ours"), OURS if name == NO_COMPILER else name
-        arguments = ["-m", "speed.worker", MODULES[name], form, workload, path]
-        wide = {"JAX_ENABLE_X64": str(int(workload.endswith("float64")))}
-        self.log = Path(folder, f"{name}.log")
-        with self.log.open("a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable if ours else peers, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=environment(folder, name) | wide,
-                cwd=folder,
-            )
-        self.first = self.read().get("first")
-        self.gradient = None if self.first is None else np.load(path)
-
-    def read(self) -> dict:
-        line = self.process.stdout.readline()
-        if not line:
-            sys.exit(f"{self.name} failed:\n{self.log.read_text()[-2000:]}")
-        self.process.send_signal(signal.SIGSTOP)
-        return json.loads(line)
-
-    def run(self, steps: int, seconds: float = 0) -> dict:
-        self.process.send_signal(signal.SIGCONT)
-        print(json.dumps({"steps": steps, "seconds": seconds}), file=self.process.stdin, flush=True)
-        self.last = self.read()
-        return self.last
-
-    def close(self) -> None:
-        self.process.send_signal(signal.SIGCONT)
-        self.process.communicate()
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.times)
-
-
-@contextlib.contextmanager
-def started(jobs: list[tuple[str, str]], peers: Path) -> Iterator[list[Worker]]:
-    """The workers that can do their jobs. They share a disk cache, which starts empty."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        workers = []
-        for name, workload in jobs:
-            workers.append(Worker(name, workload, peers, folder))
-            stack.callback(workers[-1].close)
-        yield [worker for worker in workers if worker.first is not None]
-
-
-def take_turns(workers: list[Worker], rounds: int) -> None:
-    for worker in workers:
-        worker.run(1)
-    for _ in range(rounds):
-        for worker in workers:
-            worker.times += worker.run(1, 0.25)["times"]
-
-
-def distance(worker: Worker, reference: Worker) -> float:
-    return np.linalg.norm(worker.gradient - reference.gradient) / np.linalg.norm(reference.gradient)
 
 
 def agrees(worker: Worker, gap: float, workload: str, peers: Path) -> bool:
@@ -126,18 +49,6 @@ def agrees(worker: Worker, gap: float, workload: str, peers: Path) -> bool:
     jobs = [(name, "maml-conv-float64") for name in (worker.name, PYTORCH[0])]
     with started(jobs, peers) as pair:
         return distance(*pair) < 1e-9
-
-
-def table(*header: str) -> None:
-    print(f"\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1 if seconds < 0.1 else 0}f}"
 
 
 def compare(options: argparse.Namespace, peers: Path) -> None:
@@ -177,6 +88,67 @@ def lengths(options: argparse.Namespace, peers: Path) -> None:
         subprocess.run(command, env=environment(folder), cwd=folder, check=True)
 
 
+def func(options: argparse.Namespace, peers: Path) -> None:
+    table("Job", "Network", "boat_ms, ms", "torch.func, ms", "Speed-up", "Gap")
+    for job, forms in JOBS.items():
+        for workload in "mlp-cg", "maml-conv":
+            with started([(name, workload) for name in (job, *forms)], peers) as workers:
+                ours, *theirs = workers
+                if not (gap := distance(ours, theirs[-1])) < TOLERANCE:
+                    sys.exit(f"{job} on {workload} is {gap:.1e} away from PyTorch.")
+                take_turns(workers, options.rounds)
+            times = ours.median, min(worker.median for worker in theirs)
+            row(
+                job, workload, *map(milliseconds, times), f"{times[1] / times[0]:.2f}", f"{gap:.0e}"
+            )
+
+
+def gpt2(options: argparse.Namespace, peers: Path) -> None:
+    """One process at a time, as two of these may not fit in memory."""
+
+    def steps(python: str | Path, module: str, case: str) -> list[dict]:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [python, "-m", "gpt2.worker", module, case, str(options.rounds + 1)]
+            text = subprocess.check_output(command, env=environment(folder), cwd=folder, text=True)
+        return json.loads(text.splitlines()[-1])
+
+    names = "boat_ms, s", "PyTorch, s", "boat_ms, MB", "PyTorch, MB"
+    table("distilgpt2", *names, "First step, s", "First step, MB", "Gap")
+    for case in options.cases:
+        both = ours, _ = steps(sys.executable, "ours", case), steps(peers, "pytorch", case)
+        got, want = (np.array(each[0]["scores"]) for each in both)
+        if not (gap := np.linalg.norm(got - want) / np.linalg.norm(want)) < TOLERANCE:
+            sys.exit(f"On {case}, boat_ms is {gap:.1e} away from PyTorch.")
+        times = (f"{statistics.median(x['seconds'] for x in each[1:]):.2f}" for each in both)
+        peaks = (f"{max(x['peak'] for x in each[1:]):.0f}" for each in both)
+        row(
+            case,
+            *times,
+            *peaks,
+            f"{ours[0]['seconds']:.0f}",
+            f"{ours[0]['peak']:.0f}",
+            f"{gap:.0e}",
+        )
+
+
+def workers(options: argparse.Namespace, peers: Path) -> None:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    programs, times = Path(sys.executable).parent, []
+    msrun = [programs / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"]
+    msrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    own = {"OMP_NUM_THREADS": "1", "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    with tempfile.TemporaryDirectory() as folder:
+        for launcher in [sys.executable], msrun:
+            command = [*launcher, HERE / "speed" / "shared.py", result := Path(folder, "seconds")]
+            env = environment(folder) | own
+            subprocess.run(command, env=env, cwd=folder, check=True, capture_output=True)
+            times.append(float(result.read_text()))
+    table("One thread each", "One worker, ms", "Two workers, ms", "Speed-up")
+    row("maml-conv", *map(milliseconds, times), f"{times[0] / times[1]:.2f}")
+
+
 def scaling(options: argparse.Namespace, peers: Path) -> None:
     table("Ten times the", "Of", "Step, ms", "Larger step, ms", "Ratio")
     for name, (base, _) in SCALED.items():
@@ -198,11 +170,12 @@ def memory(options: argparse.Namespace, peers: Path) -> None:
 
 
 def main() -> None:
-    parts = {"compare": compare, "lengths": lengths, "scaling": scaling, "memory": memory}
+    parts = {f.__name__: f for f in (compare, lengths, func, workers, gpt2, scaling, memory)}
     forms = [NO_COMPILER, JAX, *LIBRARIES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=["compare", "lengths"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:5])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="of gpt2")
     parser.add_argument(
         "--forms", nargs="*", choices=forms, default=forms[:2], help="besides boat_ms and PyTorch"
     )

@@ -116,14 +116,14 @@ def network(work: Workload) -> nn.Cell:
 
 
 class Ours:
-    def __init__(self, work: Workload) -> None:
+    def __init__(self, work: Workload, **options) -> None:
         model = network(work)
         op_utils.copy_parameter_from_list(model, work.inner)
         hyper = model if work.outer is None else Hyper(work.outer)
         weighted = functools.partial(weighted_cross_entropy, work.penalty), cross_entropy
         train_loss, val_loss = LOSSES.get(work.kind, weighted)
         sgd = nn.SGD(model.trainable_params(), work.rate)
-        inner = boat.InnerOptimizer(model, train_loss, sgd, steps=work.steps)
+        inner = boat.InnerOptimizer(model, train_loss, sgd, steps=work.steps, **options)
         method = boat.CG(steps=CG_STEPS, tol=0) if work.implicit else boat.Unroll()
         adam = nn.Adam(hyper.trainable_params(), OUTER_RATE)
         self.outer = boat.OuterOptimizer(hyper, val_loss, adam, inner, method=method)

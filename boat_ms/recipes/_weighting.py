@@ -79,7 +79,7 @@ class SampleWeighter(Recipe):
         >>> noisy, wrong = datasets.corrupt_labels(labels[:1000], 0.4)
         >>> train, trusted = (inputs[:1000], noisy), (inputs[-100:], labels[-100:])
         >>> weighter = recipes.SampleWeighter(nn.Dense(64, 10))
-        >>> history = weighter.fit([train], [trusted], steps=100, progress=False)
+        >>> history = weighter.fit([train], [trusted], steps=200, progress=False)
         >>> weights = weighter.weights(train)
         >>> bool(weights[wrong].mean() < weights[~wrong].mean() / 2)
         True

@@ -6,9 +6,11 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
+from boat_ms._mindspore import storage
 from boat_ms._support import tree
 
 _PLAIN = (int, str, bytes, type(None), np.integer, np.bool_)
@@ -116,9 +118,16 @@ class Stack(NamedTuple):
 
 
 def stack(tasks: Sequence[FlatBatch]) -> Stack:
+    def stacked(column: Sequence[Any]) -> Tensor:
+        if not isinstance(column[0], Tensor):
+            return to_tensor(column)
+        if ms.get_context("device_target") == "CPU" and column[0].dtype != ms.bfloat16:
+            # MindSpore's kernel is set up anew for each call, which takes far longer.
+            return Tensor.from_numpy(np.stack([storage.view(x) for x in column]))
+        return ops.stack(column)
+
     columns = zip(*(task.data for task in tasks), strict=True)
-    tensors = [ops.stack(c) if isinstance(c[0], Tensor) else to_tensor(c) for c in columns]
-    return Stack(tasks[0], tensors, len(tasks))
+    return Stack(tasks[0], [stacked(column) for column in columns], len(tasks))
 
 
 class _Row(Sequence[Tensor]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -116,7 +117,7 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
 @_memoized
 def cuts(runs: Runs) -> frozenset[int]:
     """How many passes each loop makes in all. Loops that serve several walks must match these."""
-    return frozenset(itertools.accumulate([n for n, _ in runs], int.__mul__, initial=1))
+    return frozenset(itertools.accumulate([n for n, _ in runs], operator.mul, initial=1))
 
 
 @_memoized

@@ -93,6 +93,8 @@ def _elementwise(w: Writer, node: Node, *views: View) -> View:
     order = _shared_order(views)
     same_shape = name in _SAME_SHAPE
     place = w.solid if same_shape else w.arranged
+    if node.dtype == BFLOAT and w.device != "Ascend":  # no kernel could move the result
+        order, place = [axis for axis, n in enumerate(node.shape) if n > 1], w.solid
     views = tuple(place(view, order) for view in views)
     blocks = runs_of(order, lambda axis: [view.strides[axis] == 0 for view in views])
     merged = tuple(views[0].extent(block) for block in blocks) or (1,)

@@ -117,7 +117,7 @@ def drop_axes(x: Node, axes: Sequence[int]) -> Node:
 
 def narrow(x: Node, axis: int, start: int, stop: int) -> Node:
     """``x[start:stop]`` along ``axis``, with bounds inside the array."""
-    axis %= x.ndim
+    axis, start, stop = axis % x.ndim, int(start), int(stop)
     shape = with_size(x.shape, [axis], stop - start)
     if shape == x.shape:
         return x

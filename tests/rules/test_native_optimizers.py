@@ -320,7 +320,7 @@ def test_resume_in_a_new_process_is_exact_and_quiet(tmp_path):
     script = f"""
 import pickle, sys
 sys.path[:0] = {[str(tests), str(tests.parent)]!r}
-from rules.test_native import resumed, run
+from rules.test_native_optimizers import resumed, run
 stocks = {{case: resumed(case, *saved) for case, saved in pickle.load(open("saved", "rb")).items()}}
 print("stepping", file=sys.stderr, flush=True)
 print({{case: run(stock, [2, 3]).tolist() for case, stock in stocks.items()}})
