@@ -17,7 +17,8 @@ DOCS = Path(__file__).resolve().parent
 FIGURES = DOCS / "_figures"
 PAGES = [DOCS.parent / "README.md"]
 PAGES += [DOCS / f"{name}.md" for name in ("quickstart", "recipes", "datasets", "from_boat")]
-PAGES += sorted(DOCS.glob("tutorials/*.md"))
+# That one downloads a model, so it runs only when it is named on the command line.
+PAGES += sorted(page for page in DOCS.glob("tutorials/*.md") if page.stem != "pretrained")
 
 
 def script(page: Path) -> str:

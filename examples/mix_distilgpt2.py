@@ -12,7 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from tqdm.auto import tqdm
 
 import boat_ms as boat
-from boat_ms import plots, recipes
+from boat_ms import func, plots, recipes
 
 LENGTH, RANK = 12, 8
 #: The target's shares, by the number of the domain: banking, and kitchen_and_dining.
@@ -75,10 +75,10 @@ def mean_loss(batch, hyper, model):
 
 
 def judge(model, rows):
-    """Nats for each token."""
-    parts = np.array_split(rows, -(-len(rows) // 40))
-    each = [float(mean_loss([Tensor(x.copy()) for x in shifted(p)], None, model)) for p in parts]
-    return float(np.average(each, weights=list(map(len, parts))))
+    """A function that gives the model's nats for each token. ``func`` compiles it, once."""
+    each = func.vmap(lambda row: mean_loss(shifted(row[None]), None, model))
+    parts = [Tensor(rows[start : start + 50]) for start in range(0, len(rows), 50)]
+    return lambda: float(np.concatenate([each(part).asnumpy() for part in parts]).mean())
 
 
 @boat.supply_kernels()
@@ -105,7 +105,8 @@ def main(argv=None):
         rates = _common.cosine(0.05 if args.quick else 0.01, args.steps)
         return nn.Adam(model.trainable_params(), rates)
 
-    figures = {"loss before training": judge(model, test)}
+    test_loss = judge(model, test)
+    figures = {"loss before training": test_loss()}
     mixer = recipes.DataMixer(
         model,
         {name: shifted(part) for name, part in sources.items()},
@@ -120,7 +121,7 @@ def main(argv=None):
     for _ in tqdm(range(args.steps), unit="step"):
         mixer.fit(steps=1, progress=False)
         path.append(mixer.weights())
-    figures["loss with the learned mixture"] = judge(model, test)
+    figures["loss with the learned mixture"] = test_loss()
 
     for parameter, value in zip(model.trainable_params(), start, strict=True):
         ops.assign(parameter, value)
@@ -128,7 +129,7 @@ def main(argv=None):
     uniform = np.concatenate([part[:fewest] for part in sources.values()])
     batches = recipes.Batches(*shifted(uniform), size=args.batch, seed=args.seed)
     _text.fine_tune(model, mean_loss, adam(), batches, args.steps)
-    figures["loss with uniform mixing"] = judge(model, test)
+    figures["loss with uniform mixing"] = test_loss()
 
     print("Weights:", ", ".join(f"{name} {value:.3f}" for name, value in path[-1].items()))
     for name, value in figures.items():

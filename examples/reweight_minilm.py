@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 import boat_ms as boat
-from boat_ms import datasets, plots, recipes
+from boat_ms import datasets, func, plots, recipes
 
 LENGTH, BATCH = 16, 32
 
@@ -61,12 +61,19 @@ def load(args, tokenize):
     return wrong, *((*padded(tokenize, x), y) for x, y in sets)
 
 
-def accuracy(model, data):
-    right = []
-    for start in range(0, len(data[0]), 250):
-        ids, mask, labels = (array[start : start + 250] for array in data)
-        right.append(model(Tensor(ids), Tensor(mask)).asnumpy().argmax(axis=1) == labels)
-    return float(np.concatenate(right).mean())
+def judge(model, ids, mask, labels):
+    """A function that gives the model's accuracy. ``func`` compiles the prediction, once."""
+    predict = func.vmap(lambda ids, mask: model(ids[None], mask[None])[0])
+    parts = [
+        (Tensor(ids[start : start + 100]), Tensor(mask[start : start + 100]))
+        for start in range(0, len(ids), 100)
+    ]
+
+    def accuracy():
+        logits = np.concatenate([predict(*part).asnumpy() for part in parts])
+        return float((logits.argmax(axis=1) == labels).mean())
+
+    return accuracy
 
 
 def cross_entropy(batch, hyper, model):
@@ -103,7 +110,8 @@ def main(argv=None):
 
     weighter = recipes.SampleWeighter(model, inner_optimizer=adam(model, 1e-3, args.steps))
     weighter.fit(batches(train), batches(trusted), steps=args.steps)
-    figures = {"learned weights": accuracy(model, test)}
+    accuracy = judge(model, *test)
+    figures = {"learned weights": accuracy()}
     weights, wrong = weighter.weights([array[:500] for array in train]), wrong[:500]
 
     both = [np.concatenate(pair) for pair in zip(train, trusted, strict=True)]
@@ -114,7 +122,7 @@ def main(argv=None):
         for parameter, value in zip(model.trainable_params(), start, strict=True):
             ops.assign(parameter, value)
         _text.fine_tune(model, cross_entropy, adam(model, rate, steps), batches(data), steps)
-        figures[name] = accuracy(model, test)
+        figures[name] = accuracy()
     for name, value in figures.items():
         print(f"Accuracy with {name}: {value:.2%}")
     groups = {"right labels": weights[~wrong], "wrong labels": weights[wrong]}

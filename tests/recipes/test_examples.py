@@ -24,6 +24,11 @@ CLAIMS = {
         figures["Mean weight of harmful samples"] < 0.2
         and figures["Accuracy with learned weights"] > figures["Accuracy with equal weights"]
     ),
+    "reweight_minilm": lambda accuracies: max(accuracies, key=accuracies.get) == "learned weights",
+    "mix_distilgpt2": lambda figures: (
+        figures["domain 1"] > figures["domain 4"] > 0.25 > 0.09 > figures["scrambled"]
+        and figures["loss with the learned mixture"] < figures["loss with uniform mixing"]
+    ),
     "maml_sinusoid": lambda errors: errors[1] < 3.0,  # predicting zero gives 4.25
     "maml_omniglot": lambda figures: figures["accuracy"] > 0.3,  # chance is 0.2
     "clean_fashion_mnist": lambda figures: min(figures.values()) > 0.8,
