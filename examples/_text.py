@@ -70,7 +70,7 @@ class TinyTransformer(nn.Cell):
 
 def fine_tune(model, loss, optimizer, batches, steps):
     """Ordinary training, for the baselines."""
-    trainer = boat.InnerOptimizer(model, loss, optimizer, steps=1)
+    trainer = boat.InnerOptimizer(model, loss, optimizer)
     endless = itertools.chain.from_iterable(itertools.repeat(batches))
     for batch in itertools.islice(endless, steps):
-        trainer.adapt(batch)
+        trainer.backward_step(batch)

@@ -97,7 +97,7 @@ def main(argv=None):
     add("--samples", type=_common.positive, default=3000, help="training texts, to 14,900")
     add("--trusted", type=_common.positive, default=10, help="trusted texts of each domain")
     add("--layers", type=_common.positive, default=1, help="top layers to train, of six")
-    add("--steps", type=_common.positive, default=200, help="training steps")
+    add("--steps", type=_common.positive, default=300, help="training steps")
     args = _common.start(parser, argv)
     if args.quick:
         args.trusted = 3

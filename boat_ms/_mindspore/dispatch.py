@@ -15,7 +15,7 @@ from mindspore.ops import auto_generate, functional_overload
 from mindspore.ops.operations import _rl_inner_ops
 from mindspore.train import amp
 
-from boat_ms._mindspore.releases import _pynative_executor, jit_context
+from boat_ms._mindspore.releases import GENERATOR_ADVANCES, _pynative_executor, jit_context
 
 Place = tuple[Any, str]
 #: ``run(primitive, arguments)``, with the arguments as a trace is told of them.
@@ -34,6 +34,15 @@ _NO_KERNEL = re.compile(
 
 def on_ascend() -> bool:
     return bool(ms.get_context("device_target") == "Ascend")
+
+
+def advance(original: Callable[..., Any], generator: Any, step: Any) -> Any:
+    """`GENERATOR_STEP`, in any release."""
+    if GENERATOR_ADVANCES or on_ascend():
+        return original(generator, step)
+    seed, offset = int(generator._seed), int(generator._offset)
+    generator._offset.set_data(Tensor(offset + int(step)))
+    return Tensor(seed), Tensor(offset)
 
 
 def float32_for_bfloat16(argument: Any) -> Any:

@@ -26,3 +26,16 @@ HAS_OPEN_TAPE = RELEASE >= (2, 7, 1)
 run_backward: Any = _c_expression.run_backward if HAS_OPEN_TAPE else None
 #: Whether the tape can be told to copy what it saves. If not, `saved_values` makes up for it.
 HAS_SAVED_TENSOR_HOOKS = RELEASE >= (2, 8)
+#: Whether a draw moves ``mint``'s generator on, on the CPU.
+GENERATOR_ADVANCES = RELEASE >= (2, 8)
+#: Whether ``<`` wraps a Python integer around to the Tensor's type, as other comparisons do.
+LESS_WRAPS = RELEASE < (2, 9)
+_FIRST_CPU_KERNELS = {
+    (2, 7, 1): "FlattenExt Narrow SplitTensor SplitWithSize TExt UnstackExtView ViewAs",
+    (2, 8): "Muls",
+    (2, 9): "Divs",
+}
+#: Operations whose CPU kernel only a later release has.
+KERNELS_TO_COME = {
+    name for first, names in _FIRST_CPU_KERNELS.items() if first > RELEASE for name in names.split()
+}

@@ -17,7 +17,9 @@ _VIEWS: dict[int, tuple[Any, np.ndarray, Any]] = {}
 def address(tensor: Tensor) -> int:
     """The same number for Tensors that share memory; 0 for one that has none."""
     try:
-        return int(tensor.untyped_storage().data_ptr()) if tensor.size else 0
+        # Not `untyped_storage()`, which before 2.10 still gives the old memory after `set_data`.
+        start = int(tensor._data_ptr()) if tensor.size else 0
+        return start and start - tensor.storage_offset() * tensor.itemsize
     except RuntimeError:  # a lazy constant, not yet filled in
         return 0
 

@@ -19,8 +19,11 @@ _tensor_list, _matching = ops.constexpr(tensor_list), ops.constexpr(matching)
 
 
 def _tensors(values: Any, name: str) -> list[Tensor]:
-    plain = isinstance(values, (list, tuple)) and None not in _shapes(values)
-    return list(values) if plain else _tensor_list(values, name)
+    if isinstance(values, (list, tuple)):
+        tensors = [x for x in values if isinstance(x, Tensor)]
+        if len(tensors) == len(values):
+            return tensors
+    return _tensor_list(values, name)
 
 
 def _alike(values: Any, targets: list[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ from support.quadratic_run import BATCH, Reported, Run, loss_at
 import boat_ms as boat
 from boat_ms import Tasks
 from boat_ms import callbacks as cb
+from boat_ms._mindspore import releases
 from boat_ms._support import archive
 from boat_ms.callbacks import _wrappers
 from boat_ms.callbacks._dispatch import Hooks
@@ -341,6 +342,8 @@ def test_a_mindspore_callback_gets_every_documented_field():
 
 @pytest.mark.parametrize("kind", ["list", "pipeline", "own loop"])
 def test_summary_collector_records_each_loss(kind, tmp_path):
+    if kind == "pipeline" and releases.RELEASE < (2, 8):
+        pytest.skip("its own description of a pipeline fails with today's protobuf")
     model = ms.nn.Dense(2, 1)
 
     def loss(batch, hyper, model):

@@ -148,3 +148,12 @@ def test_gradients_set_by_hand_pass_through_callbacks():
     outer.apply_gradients()
     assert_close(values(outer), problem.x0 - 0.1, 1e-6)
     assert callbacks[-1].steps[0]["grad_norm"] == 2
+
+
+def test_parameters_given_new_data_between_steps_are_read_and_written_there():
+    (problem, outer), (_, twin) = ridge(seed=0), ridge(seed=0)
+    for _ in range(3):
+        assert outer.step(problem.train, problem.val) == twin.step(problem.train, problem.val)
+        for parameter in (*outer.trainable_variables(), *outer.inner.trainable_variables()):
+            parameter.set_data(Tensor(parameter.asnumpy().copy()))
+    assert (values(outer) == values(twin)).all()

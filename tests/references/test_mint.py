@@ -14,7 +14,7 @@ import mint_cases as cases
 import numpy as np
 import pytest
 from mindspore import Tensor, ops
-from support.hard_values import BACKENDS, evaluated, traced_mint
+from support.hard_values import BACKENDS, evaluated, offered, traced_mint
 
 import boat_ms as boat
 from boat_ms._engine.backends import Executable
@@ -22,7 +22,8 @@ from boat_ms._engine.ir import autodiff
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT
 
-REFERENCES = json.loads(gzip.decompress(Path(__file__).with_name("mint.json.gz").read_bytes()))
+STORED = json.loads(gzip.decompress(Path(__file__).with_name("mint.json.gz").read_bytes()))
+REFERENCES = {expression: STORED[expression] for expression in offered(STORED)}
 ORDINARY = cases.arrays("ordinary")
 FLOATS = [name for name, array in ORDINARY.items() if array.dtype.kind == "f"]
 # Where NaN sorts, and which of several wins, differs among PyTorch's own kernels.
@@ -52,7 +53,7 @@ def right(ours, theirs, tolerance=2e-5):
 
 
 def test_the_references_are_up_to_date():
-    assert list(REFERENCES) == list(cases.CASES)
+    assert list(STORED) == list(cases.CASES)
 
 
 def test_shapes_and_types():

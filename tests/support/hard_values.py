@@ -1,6 +1,7 @@
 """Traces many expressions into one program, so that trying them on other values is cheap."""
 
 import functools
+import re
 
 from mindspore import Tensor
 from references import mint_cases
@@ -9,6 +10,7 @@ from support.operations import SCOPE
 
 from boat_ms._engine import backends
 from boat_ms._engine.frontend.trace import UserFunction
+from boat_ms._mindspore.releases import RELEASE
 from boat_ms._support import tree
 
 BACKENDS = {
@@ -16,6 +18,20 @@ BACKENDS = {
     "native": lambda: backends.Native(compiled=False),
     "c": backends.default,
 }
+
+
+#: Spellings that stock MindSpore has, or can run on the CPU, only from this release on.
+SINCE = {
+    (2, 7, 1): r"MaskedFillScalar|\.to\(u|\.(sigmoid|sign|masked_scatter|index_fill|index_copy)_\(",
+    (2, 8): r"GatherNdExt|cosine_embedding|1\.5, mode=.bilinear|P\.View\(|empty",
+    (2, 9): r"LessScalar|DiagonalView",
+    (2, 10): r"Vdot",
+}
+
+
+def offered(expressions):
+    later = [pattern for release, pattern in SINCE.items() if release > RELEASE]
+    return [e for e in expressions if not any(re.search(pattern, e) for pattern in later)]
 
 
 def evaluated(expression, given):
@@ -32,4 +48,4 @@ def traced(expressions, arrays):
 
 @functools.cache
 def traced_mint():
-    return traced(mint_cases.CASES, mint_cases.arrays("ordinary"))
+    return traced(offered(mint_cases.CASES), mint_cases.arrays("ordinary"))

@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Tensor, mint, nn, ops
 from mindspore.ops import auto_generate
 
-from boat_ms._mindspore import layers
+from boat_ms._mindspore import layers, releases
 
 
 def arrays(random):
@@ -184,8 +184,10 @@ WRONG_IN_STOCK = lines("""
 """)
 
 NO_STOCK_GRADIENT = lines("""
-    F.softplus(x); ops.isclose(x, y, 0.5) * u; ops.slice(x, (0, 1), (2, -1)); ops.cat([x[:0], x])
+    ops.isclose(x, y, 0.5) * u; ops.slice(x, (0, 1), (2, -1)); ops.cat([x[:0], x])
 """)
+if releases.RELEASE >= (2, 10):  # before that it has no kernel at all
+    NO_STOCK_GRADIENT.append("F.softplus(x)")
 
 READS = lines("""
     x[mask]; cube[mask]; x[mask[:, 0]]; x[:, mask[0]]; ops.masked_select(x, mask)

@@ -52,8 +52,16 @@ def _widened(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result if promoted else converted(result, ms.float32, ms.bfloat16)
 
 
+def _filled(original: Callable[..., Any], op: Any, size: Any, type: Any = None) -> Any:
+    if type != ms.bfloat16 or not _on_cpu():
+        return original(op, size, type)
+    return original(op, size, ms.float32).astype(type)
+
+
 _PLACES = [(kind, "__call__") for kind in dispatch.callables(_PRIMITIVES)]
 _PLACES += filter(None, map(dispatch.overload, _OVERLOADS.split()))
 _PLACES += [(Tensor, name) for name in _OVERLOADS.split() if hasattr(Tensor, name)]
 #: To be applied around the substitutes, which then see float32 too.
-PATCHES = dict.fromkeys(_PLACES, _widened) | dict.fromkeys(dispatch.AUTOCASTS, _in_float32)
+PATCHES: dict[dispatch.Place, Callable[..., Any]] = dict.fromkeys(_PLACES, _widened)
+PATCHES |= dict.fromkeys(dispatch.AUTOCASTS, _in_float32)
+PATCHES |= {(kind, "__call__"): _filled for kind in (ms.ops.Zeros, ms.ops.Ones)}

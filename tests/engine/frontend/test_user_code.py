@@ -110,6 +110,8 @@ def test_other_ways_to_a_parameter_keep_its_gradient(same):
 
 @pytest.mark.parametrize("detach", [lambda w: w.data, ops.stop_gradient])
 def test_a_detached_parameter_moves_with_the_solve(detach):
+    if detach(parameter := ms.Parameter(1.0)) is parameter:
+        pytest.skip("before MindSpore 2.8, `data` is the Parameter itself")
     outer = build(lambda b, h, m: quadratic(b, h, m) + (detach(m.w) * m.w).sum())
     second = W0 - 0.1 * (X0 * (W0 - DATA) + W0)
     assert_right(outer, lambda x, w: x * (w - DATA) + (W0 if w is W0 else second))

@@ -13,6 +13,7 @@ import numpy as np
 from boat_ms._engine.frontend.lowering.registry import Call, aliases, directly, lowers
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import BOOL, INDEX, Node, is_float
+from boat_ms._mindspore.releases import LESS_WRAPS
 
 
 def _logical(function: Any) -> Any:
@@ -81,7 +82,7 @@ def _divide(a: Any, b: Any, mode: int | None = None) -> Node:
 
 def _less(a: Any, b: Any) -> Node:
     """Only in this comparison does a Python integer not wrap around to the Tensor's type."""
-    if isinstance(a, Node) and a.dtype.kind in "iu" and isinstance(b, int):
+    if isinstance(a, Node) and a.dtype.kind in "iu" and isinstance(b, int) and not LESS_WRAPS:
         a = a if np.iinfo(a.dtype).min <= b <= np.iinfo(a.dtype).max else p.cast(a, np.int64)
     return p.greater(b, a)
 
@@ -163,7 +164,7 @@ directly(
         "SubExt": lambda a, b, alpha=1: p.sub(a, b if alpha == 1 else b * alpha),
         "SquaredDifference": lambda a, b: p.power(a - b, 2),
         "Mul Muls": p.mul,
-        "DivMod": _divide,
+        "DivMod Divs": _divide,
         "DivNoNan": lambda a, b: _unless_zero(b, p.quotient, a, b),
         "Xlogy": _x_log_y,
         "FloorDiv": lambda a, b: _divide(a, b, 2),
@@ -274,6 +275,6 @@ aliases(
 )
 
 
-@lowers("Div", "Divs", "RealDiv")
+@lowers("Div", "RealDiv")
 def _div(call: Call, a: Any, b: Any) -> Node:
     return _divide(a, b, None if is_float(call.dtype) else 1)

@@ -109,7 +109,9 @@ IN_PLACE: dict[str, Function] = {
     "fill_ FillScalar FillTensor": _fill,
     "Zero": mint.zeros_like,
     "fill_diagonal_ FillDiagonal": _fill_diagonal,
-    "masked_fill_ MaskedFillScalar MaskedFillTensor": Tensor.masked_fill,
+    "masked_fill_ MaskedFillScalar MaskedFillTensor": lambda x, mask, value: x.masked_fill(
+        mask, value
+    ),
     "masked_scatter_ MaskedScatter": _plain("MaskedScatter"),
     "index_fill_ IndexFillScalar IndexFillTensor": _plain("IndexFillScalar"),
     "IndexAddExt": _plain("IndexAddExt"),

@@ -64,6 +64,13 @@ def _dot(x: Tensor, other: Tensor) -> Any:
     return _primitive("Dot")(x, other) if x.ndim == 1 else NotImplemented
 
 
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
+    """Before MindSpore 2.9, the CPU's kernel takes no number of another kind than the Tensor's."""
+    if isinstance(value, Tensor) or not x.is_floating_point() or isinstance(value, float):
+        return NotImplemented
+    return x.masked_fill(mask, float(value))
+
+
 def _unless_older(name: str) -> Function:
     """These methods also have an older form, which starts with the indices and runs anywhere."""
 
@@ -103,6 +110,7 @@ _METHODS: dict[str, Function] = {
     **_BOTH,
     "clone": _primitive("Clone"),
     "dot": _dot,
+    "masked_fill": _masked_fill,
     "scatter_add": _unless_older("ScatterAddExt"),
     "new_full": _primitive("NewFull"),
     "repeat": lambda x, *counts, repeats=None: _primitive("Repeat")(

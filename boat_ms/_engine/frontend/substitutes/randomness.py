@@ -85,10 +85,10 @@ def _multinomial(box: Sandbox, original: Original, op: Any, weights: Tensor, cou
     return _choices(box, weights, int(count)).astype(op.dtype)
 
 
-@substitutes(dispatch.GENERATOR_STEP[0], method=dispatch.GENERATOR_STEP[1])
+@substitutes(dispatch.GENERATOR_STEP[0], method=dispatch.GENERATOR_STEP[1], missing=True)
 def _step(box: Sandbox, original: Original, generator: Any, step: Any) -> Any:
     """A loss leaves ``mint``'s generators where they are."""
-    return Tensor(0), Tensor(0)
+    return dispatch.advance(original, generator, step) if box.outside else (Tensor(0), Tensor(0))
 
 
 def _exponential(box: Sandbox, shape: Any) -> Tensor:

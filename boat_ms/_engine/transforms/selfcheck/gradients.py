@@ -176,7 +176,7 @@ class _Check:
         box = Sandbox(KEY, f.batch_norm, quick=True)
         try:
             _, grads = eager.value_and_gradients(f, batch, KEY, Tensor(weights), box)
-        except RuntimeError:  # MindSpore lacks a backward kernel that we do not need
+        except (RuntimeError, TypeError):  # MindSpore lacks a backward kernel, or one for this type
             return None
         return [g.asnumpy() for g in grads]
 

@@ -8,7 +8,7 @@ from support.layers import KEY, Traced, execute
 from support.operations import lines
 
 from boat_ms._engine.frontend import sandbox
-from boat_ms._mindspore import capture, storage
+from boat_ms._mindspore import capture, releases, storage
 from boat_ms.errors import BoatValueError, UnsupportedOperationError
 
 
@@ -56,10 +56,12 @@ SIZED = lines("""
     ops.topk(x, k)[0]; ops.tile(x, (k, 1)); x.reshape(k, -1); x.view(k, -1); x[:k]; x.sum(k - 1)
     ops.broadcast_to(x, (k, 4, 4)); ops.ones((k,)) * x.sum(); x.new_zeros((k,)) + x.sum()
     mint.narrow(x, 0, k, 1); x.triu(k)
-    mint.sum(x, k - 1); x.unsqueeze(k); x.transpose(0, k - 1); mint.chunk(x, k)[0]
+    mint.sum(x, k - 1); x.unsqueeze(k); x.transpose(0, k - 1)
     ops.one_hot(k - 1, k) * x.sum(); ops.slice(x, (0, 0), (k, 1))
     ops.topk(x * k, k)[0]; ops.tile(k, (k,)) * x.sum(); ops.arange(k) * x.sum()
 """)
+if releases.RELEASE >= (2, 8):  # before that it takes no Tensor
+    SIZED.append("mint.chunk(x, k)[0]")
 
 
 @pytest.mark.parametrize("expression", SIZED)

@@ -27,7 +27,8 @@ REASONS = {
     "it gives integers, so the stock kernel serves": r"""
         Gcd Histogram Invert Lcm (Left|Right)Shift SearchSorted""",
     "it is rare in a model, so it takes the path of unknown operations": r"""
-        AsStrided BesselI0 ClipByNorm Col2Im ConvTbc CrossEntropyLoss Cummin CumulativeLogsumexp
+        AsStrided BesselI0 ChannelShuffle ClipByNorm Col2Im ConvTbc CrossEntropyLoss Cummin
+        CumulativeLogsumexp FastGelu
         DenseToCSRSparseMatrix DepthwiseConv2dNative Digamma Erfinv Expand ExtractImagePatches
         FillDiagonal Fills Fm(ax|in) FractionalMaxPool\w* Ger Heaviside HistcExt Igammac?
         Index(Add|Put)

@@ -17,6 +17,7 @@ from support.operations import lines
 from boat_ms._engine.backends import Executable
 from boat_ms._engine.frontend.lowering import LOWERINGS
 from boat_ms._mindspore.dispatch import primitive
+from boat_ms._mindspore.releases import RELEASE
 
 # Those whose derivatives other tests check, or that have none.
 MORE = lines("""
@@ -64,7 +65,7 @@ MIXED += [f"{a} {sign} 300" for a in ("byte", "char") for sign in (">", ">=", "<
 MIXED += [f"{a} {sign} 7" for a in list(TYPES)[1:] for sign in ("%", "//", "/")]
 MIXED += [f"{a}.{f}" for a in TYPES for f in ("sum(1)", "max()", "min()", "argmin(1)", "abs()")]
 CASES = [*operations.ACTIVATIONS, *operations.OPERATIONS, *operations.NO_STOCK_GRADIENT]
-CASES += [*MORE, *LAYERS, *MIXED]
+CASES = hard_values.offered([*CASES, *MORE, *LAYERS, *MIXED])
 
 OVERFLOW_IN_STOCK = ["mish", "logsigmoid", "LogSigmoid", "MultiLabelSoft", "EntropyWithLogits(True"]
 FLOATS = {
@@ -175,6 +176,7 @@ def test_a_lowering_that_reads_values_says_so(expression):
     assert np.allclose(run.run(list(given.values()))[0], READING[expression](**given))
 
 
+@pytest.mark.skipif(RELEASE < (2, 10), reason="some cases need a later release")
 def test_every_lowering_has_a_case():
     tried = traced()[1] | hard_values.traced_mint()[1] | hard_values.traced(READING, arrays())[1]
     rules = {LOWERINGS[name] for name in tried & set(LOWERINGS)}
