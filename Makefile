@@ -4,7 +4,8 @@ VENV ?= .venv$(if $(MINDSPORE),-mindspore-$(MINDSPORE))
 BIN := $(VENV)/bin
 STAMP := $(VENV)/.installed
 
-SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+NEWEST := $(if $(filter 2.7.0 2.7.1,$(MINDSPORE)),11,12)
+SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, $(NEWEST)))
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10 python; do \
 	$$python -c 'import ensurepip; $(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
@@ -33,8 +34,8 @@ bench: $(STAMP)
 
 $(BIN)/python:
 	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || { \
-		echo "This package needs Python 3.10, 3.11 or 3.12, with the venv module." >&2; \
-		echo "Install one, or name it: make PYTHON=/path/to/python3.12" >&2; exit 1; }
+		echo "This needs Python 3.10 to 3.$(NEWEST), with the venv module." >&2; \
+		echo "Install one, or name it: make PYTHON=/path/to/python3.$(NEWEST)" >&2; exit 1; }
 	"$(PYTHON)" -m venv $(VENV)
 
 $(STAMP): setup.cfg | $(BIN)/python
