@@ -73,6 +73,7 @@ def gradient(level: InnerLevel, batch: FlatBatch) -> tuple[float, list[Tensor], 
         x, y = link.upstream.read(), space.read()
         loss, parts, statistics = f.value(x, y), space.split(f.grad_y(x, y)), f.statistics(x, y, {})
     if not math.isfinite(float(loss)):
+        nonfinite.inspect_batches("training", [batch])
         raise nonfinite.error("the inner loss", nonfinite.SINGULARITY)
     grads = [part.tensor() for part in parts]
     nonfinite.joint_norm(grads, lifecycle.view.parameter_names, "inner gradient")

@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.batch import FlatBatch, Stack
+from boat_ms._engine.frontend.missing import NO_SAMPLES
 from boat_ms.errors import NonFiniteError
 from boat_ms.utils import op_utils
 
@@ -61,5 +62,7 @@ def inspect_batches(name: str, batches: Iterable[FlatBatch | Stack]) -> None:
     # Only for a NaN: an infinity may be meant, as in an attention mask.
     for batch in batches:
         tensors = batch.tensors if isinstance(batch, Stack) else batch.tensors()
+        if not all(tensor.size for tensor in tensors):
+            raise NonFiniteError(f"Nothing was changed. The {name} batch is empty: it {NO_SAMPLES}")
         if any(np.isnan(tensor.asnumpy()).any() for tensor in tensors):
             raise error(f"the {name} batch", "Clean the data.")

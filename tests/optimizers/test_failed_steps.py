@@ -221,3 +221,34 @@ def test_a_loss_must_be_a_function():
     model = Holder(w=[1.0])
     with pytest.raises(TypeError, match="inner loss must be a function"):
         boat.InnerOptimizer(model, 3.0, nn.SGD([model.w]))
+
+
+@pytest.mark.filterwarnings("ignore::boat_ms.errors.PerformanceWarning")
+@pytest.mark.parametrize(
+    "reduce", [lambda z: z.mean(), lambda z: z.sum() * (1 / len(z)), lambda z: z.max()]
+)
+def test_an_empty_batch_is_named(reduce):
+    def loss(batch, hyper, model):
+        return reduce(ops.exp(batch * model.w * hyper.x))
+
+    hyper, model, full = Holder(x=[1.0]), Holder(w=[1.0]), np.ones((2, 1), np.float32)
+    inner = boat.InnerOptimizer(model, loss, nn.SGD([model.w], 0.1))
+    outer = boat.OuterOptimizer(hyper, loss, nn.SGD([hyper.x], 0.1), inner)
+    for call, batches in [
+        (outer.step, (full[:0], full)),
+        (outer.step, (full, full[:0])),
+        (inner.backward, (full[:0],)),
+    ]:
+        with pytest.raises(boat.BoatError, match=r"batch .*is empty"):
+            call(*batches)
+    assert float(model.w) == float(hyper.x) == 1
+
+
+def test_a_nan_that_an_activation_could_drop_fails_a_later_batch():
+    model = Holder(w=[1.0, 2])
+    inner = boat.InnerOptimizer(
+        model, lambda batch, _, m: (m.w * ops.hardsigmoid(batch)).sum(), nn.SGD([model.w], 0.1)
+    )
+    assert inner.backward(np.float32([3, 0])) == 2
+    with pytest.raises(boat.NonFiniteError, match="the training batch"):
+        inner.backward(np.float32([3, np.nan]))

@@ -87,13 +87,6 @@ def register_replacement(layer: type, replacement: Callable[..., Any] | None) ->
         raise BoatTypeError(f"`replacement` must be a function or None, not {replacement!r}.")
 
 
-def _finished(original: Substitute, cell: nn.Cell, /, *args: Any, **kwargs: Any) -> Any:
-    """Wait for a Cell's kernels, so that an error is raised within it."""
-    result = original(cell, *args, **kwargs)
-    compiler.synchronize()
-    return result
-
-
 def is_active() -> bool:
     return _ACTIVE.get() is not None
 
@@ -217,7 +210,13 @@ class Sandbox:
     def supplying(self) -> Iterator[None]:
         """Only stand in for missing kernels, in code that is no loss and may change anything."""
         self.outside = True
-        patches: dict[tuple[type, str], Substitute] = {(nn.Cell, "__call__"): _finished}
+
+        def call(original: Substitute, cell: nn.Cell, *args: Any, **kwargs: Any) -> Any:
+            result = original(cell, *args, **kwargs)
+            compiler.synchronize()  # so that an error is raised within its Cell
+            return result
+
+        patches: dict[tuple[type, str], Substitute] = {(nn.Cell, "__call__"): call}
         patches |= {place: functools.partial(_SUBSTITUTES[place], self) for place in _MISSING}
         plain = compiler.environment("MS_JIT", "0")
         with (
@@ -244,7 +243,7 @@ class Sandbox:
                 return cell.construct(*args, **kwargs)
             if cell.has_bprop and self.on_bprop is not None:
                 return self.on_bprop(cell, args, kwargs, lambda: original(cell, *args, **kwargs))
-            result = _finished(original, cell, *args, **kwargs)
+            result = original(cell, *args, **kwargs)
             if self.on_hook is not None:
                 self._report_hooks(self.on_hook, cell, args, result)
             return result

@@ -17,6 +17,7 @@ from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.hooks import require_observer
 from boat_ms._engine.frontend.loops import traced_recompute, traced_scan
+from boat_ms._engine.frontend.missing import explaining_empty_batch
 from boat_ms._engine.frontend.sandbox import Sandbox, write_error
 from boat_ms._engine.frontend.tracer import Site, Step, Tracer
 from boat_ms._engine.ir import foreign, passes
@@ -171,7 +172,7 @@ class UserFunction:
         tracer.sites, resolved = sites, tracer.variables.resolved
         tracer.given.update(zip(given, data if originals is None else originals, strict=True))
         tracer.given.update(zip(parameters, self.parameters, strict=True))
-        with tracer.active(), self._refusing():
+        with explaining_empty_batch(self.name, data), tracer.active(), self._refusing():
             result = self.call(batch)
             nodes = resolved([tracer.node(x) for x in tree.leaves(result, Tensor)])
             symbolic = tree.unflatten(result, nodes, Tensor)
