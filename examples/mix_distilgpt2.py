@@ -85,7 +85,7 @@ def judge(model, rows):
 def main(argv=None):
     parser = _common.parser(__doc__, "mix_distilgpt2")
     _text.add_options(parser, "distilbert/distilgpt2")
-    parser.add_argument("--steps", type=_common.positive, default=100, help="training steps")
+    parser.add_argument("--steps", type=_common.positive, default=250, help="training steps")
     parser.add_argument("--batch", type=_common.positive, default=20, help="rows, from 11")
     args = _common.start(parser, argv)
     (model, tokenize), rng = build(args), np.random.default_rng(args.seed)

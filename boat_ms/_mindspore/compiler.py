@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspore import Tensor, ops
+from mindspore._c_expression import MSContext, ms_ctx_param
 from mindspore.ops import auto_generate
 from mindspore.ops.operations import _grad_ops, nn_ops
 
@@ -57,6 +58,22 @@ def primitive_for(name: str, args: Sequence[Any]) -> Any:
 def synchronize() -> None:
     """Wait for queued kernels, and raise what they raised."""
     _pynative_executor.sync()
+
+
+@contextlib.contextmanager
+def blocking() -> Iterator[None]:
+    """Finish each eager operation within its call.
+
+    A trace asks for every result's shape at once, so a queue only adds waits between threads.
+    """
+    context, flag = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
+    before = context.get_param(flag)
+    synchronize()
+    context.set_param(flag, True)
+    try:
+        yield
+    finally:
+        context.set_param(flag, before)
 
 
 @functools.cache

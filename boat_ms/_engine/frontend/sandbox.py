@@ -195,6 +195,7 @@ class Sandbox:
                 _ACTIVE.set(self),
                 guards.running_a_loss(),
                 plain,
+                compiler.blocking(),
                 autograd.recording(False),
                 capture.patched(patches),
                 capture.patched(bfloat16.PATCHES),
