@@ -31,7 +31,7 @@ def launches(group: Sequence[Nest], needed: Container[Buffer], lanes: int) -> li
     large = [strides[view] for view in operands if view.extent == size]
     cost = 1 + sum(3 if x.view else 1 if x.name in operations.CHEAP else 16 for x in code) // 10
     splittable = any(x.name == "reduce" for x in ends)
-    tiles = tiling.tiled(sizes, large, reduced, cost, splittable)
+    tiles = tiling.tiled(sizes, large, reduced, cost, splittable, lanes)
     kernel = _Kernel(code, strides, tiles, sizes, lanes)
 
     split = totals if tiles.parts > 1 else {}

@@ -9,10 +9,12 @@ from typing import NamedTuple
 #: Entries in a tile, which fits the first cache; and entries that are worth a task of their own.
 _TILE, _TASK = 4096, 8192
 _MOST_TASKS = 64
+#: Terms that one lane of a sum adds in a row. Rounding builds up with their number.
+_CHAIN = 256
 
 
 class Tiling(NamedTuple):
-    """It depends on the sizes alone, so the number of threads never changes a result."""
+    """It does not depend on the number of threads, so that never changes a result."""
 
     #: The axis along which vectors run, and the other one of a tile.
     column: int
@@ -37,6 +39,7 @@ def tiled(
     reduced: Sequence[bool],
     cost: int,
     splittable: bool,
+    lanes: int,
 ) -> Tiling:
     """``walks`` has the strides of the large operands, and ``cost`` is the work on one entry."""
     axes, size = range(len(sizes)), math.prod(sizes)
@@ -49,8 +52,9 @@ def tiled(
     choice = [a for a in others if reduced[a]] if downward else crossing or others
     row = next((a for a in choice if sizes[a] >= 8), max(choice, key=sizes.__getitem__))
     tasks = task_count(size * cost // _TASK)
-    across = -(-sizes[column] // (64 if crossing else _TILE // 8 if downward else _TILE))
-    most = min(_TILE * across // sizes[column], 256)
+    entries = min(_TILE, _CHAIN * lanes) if splittable and not downward else _TILE
+    across = -(-sizes[column] // (64 if crossing else entries // 8 if downward else entries))
+    most = min(entries * across // sizes[column], _CHAIN)
     whole = sizes[row] <= 3 * most and (downward or tasks == 1)
     down = 1 if whole else -(-sizes[row] // max(most, 1))
     outer = size // sizes[row] // sizes[column]
