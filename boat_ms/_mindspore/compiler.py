@@ -64,7 +64,8 @@ def synchronize() -> None:
 def blocking() -> Iterator[None]:
     """Finish each eager operation within its call.
 
-    A trace asks for every result's shape at once, so a queue only adds waits between threads.
+    Where each result is needed at once, as in a trace or an exchange among workers, a queue only
+    adds waits between threads.
     """
     context, flag = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
     before = context.get_param(flag)

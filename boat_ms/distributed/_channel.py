@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, ops
 
+from boat_ms._mindspore import compiler
 from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep
 from boat_ms.errors import BoatRuntimeError, BoatValueError, CheckpointError, NonFiniteError
 
@@ -82,7 +83,8 @@ class Channel:
         place = f"{place} of shape {tensor.shape}"
         if 4 * tensor.size > _ROOM:
             self.gather_bytes(place)
-            return self._reduce(tensor)
+            with compiler.blocking():
+                return self._reduce(tensor)
         rows = self.gather_bytes(place, tensor.asnumpy().tobytes())
         with np.errstate(all="ignore"):
             total = np.sum([np.frombuffer(row, np.float32) for row in rows], axis=0)
@@ -114,7 +116,8 @@ class Channel:
         self.gather_bytes(place)
 
     def _rows(self, data: bytes, length: int) -> list[bytes]:
-        table = self._gather(_words(data, length)).asnumpy().reshape(self.size, -1)
+        with compiler.blocking():
+            table = self._gather(_words(data, length)).asnumpy().reshape(self.size, -1)
         return [row.tobytes() for row in table]
 
     def _frames(self, kind: int, place: str, message: bytes) -> list[Any]:
