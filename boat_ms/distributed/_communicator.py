@@ -14,6 +14,7 @@ from boat_ms import distributed
 from boat_ms._bilevel import samples
 from boat_ms._bilevel.loss import Batch, Key, Loss
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
+from boat_ms._mindspore import compiler
 from boat_ms.distributed import _samples
 from boat_ms.distributed._channel import Channel, known_to_all
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
@@ -150,7 +151,8 @@ class _Workers(Communicator):
         start, stop = total * rank // size, total * (rank + 1) // size
         if parts is None:
             return Tasks(batch[start:stop])
-        part = samples.rows(parts, slice(start, stop))
+        with compiler.blocking():
+            part = samples.rows(parts, slice(start, stop))
         return Tasks.stacked(part) if tasks else part
 
     def bind(self, loss: Loss, batch: Batch, key: Key) -> Objective:

@@ -25,7 +25,7 @@ from boat_ms.optimizers import _nonfinite as nonfinite
 from boat_ms.optimizers._lifecycle import Lifecycle
 from boat_ms.optimizers._premises import Premises
 from boat_ms.optimizers._progress import Progress
-from boat_ms.optimizers._runner import Runner, Stage
+from boat_ms.optimizers._runner import Runner, Stage, session
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,9 @@ class OuterLevel:
         pure, proposal = self.proposal()
         if proposal is None:
             return None
-        with lazy.session(compiled=False):
+        # Workers update here at every step, so it is worth a compile.
+        spec, several = self.stages[0].level.spec, self.lifecycle.communicator.several
+        with session(spec, "the outer update") if several else lazy.session(compiled=False):
             slopes = [
                 lazy.array(g if g.dtype == q.dtype else g.astype(q.dtype))
                 for q, g in zip(self.space.parameters, grads, strict=True)
