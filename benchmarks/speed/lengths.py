@@ -25,8 +25,9 @@ def main() -> None:
 
     random = np.random.default_rng(0)
     meeting = sum(map(step, random.permutation(LENGTHS), random.permutation(LENGTHS)))
-    pairs = statistics.median(step(*random.choice(LENGTHS, 2)) for _ in range(20))
-    longest = statistics.median(step(max(LENGTHS), max(LENGTHS)) for _ in range(20))
+    pairs = statistics.median(step(*random.choice(LENGTHS, 2)) for _ in range(100))
+    # Often enough for most of them to be compiled whole.
+    longest = statistics.median(step(max(LENGTHS), max(LENGTHS)) for _ in range(100))
     print(f"| Meeting each length in both losses | {meeting:.1f} s |")
     print(f"| Then a step on a random pair of lengths | {pairs * 1e3:.1f} ms |")
     print(f"| A warm step at the greatest length | {longest * 1e3:.1f} ms |")

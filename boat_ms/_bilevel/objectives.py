@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -109,6 +110,8 @@ class Compiled(Objective):
     #: If it draws random numbers: the key of all its sets of draws, and that of the present set.
     stream: Array | None = None
     key: Array | None = None
+    #: Whether it runs in graphs of its own, so that none has its shapes and another loss's.
+    apart: bool = False
 
     def evaluate(self, oracle: str, x: Array, y: Array, v: Array | None = None) -> Array:
         result: Array = self.apply(oracle, x, y, *(() if v is None else (v,)))[0]
@@ -116,7 +119,8 @@ class Compiled(Objective):
 
     def apply(self, oracle: str, x: Array, y: Array, *vector: Array) -> Any:
         key = () if self.key is None else (self.key,)
-        return self.oracles.apply(oracle, x, y, *self.data, *self.captured, *key, *vector)
+        with lazy.apart() if self.apart else contextlib.nullcontext():
+            return self.oracles.apply(oracle, x, y, *self.data, *self.captured, *key, *vector)
 
     def without_data(self) -> Compiled:
         return replace(self, data=())

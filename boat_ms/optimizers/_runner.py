@@ -229,12 +229,15 @@ class Runner:
                 if isinstance(val, FlatBatch) and any(level.loop for level in bound):
                     val = val.owned()  # a callback may refill it
                 F = request.communicator.bind(request.judge, val, key)
-            shape = _shapes.name(
-                group, [level.steps for level in bound], [F, *(b.f for b in bound)]
-            )
-            if request.debug_nans or not self._is_hot(shape, request):
+            objectives = [F, *(level.f for level in bound)]
+            shape = _shapes.name(group, [level.steps for level in bound], objectives)
+            rare = not self._is_hot(shape, request)
+            if request.debug_nans or (rare and not _shapes.compiles_parts(objectives)):
                 lazy.interpret()
-            outputs = self._run(bound, F, group, request)
+            elif rare:
+                lazy.iterate_singly()
+            judge = replace(F, apart=True) if rare and isinstance(F, Compiled) else F
+            outputs = self._run(bound, judge, group, request)
         for level, solved in zip(bound, outputs.levels, strict=True):
             inner, link = level.stage.level, level.stage.link
             inner.spec.optimizer.require_rates(
@@ -273,7 +276,8 @@ class Runner:
             request.proposal,
         )
         pairs = list(zip(bound, self._states(bound, inputs, request), strict=True))
-        while _compiled(F) and all(level.traceable for level in bound):
+        whole = isinstance(F, Compiled) and not F.apart
+        while whole and all(level.traceable for level in bound):
             try:
                 levels = [level.traced(state) for level, state in pairs]
                 traced = replace(inputs, levels=levels, iteration=lazy.array(inputs.iteration))

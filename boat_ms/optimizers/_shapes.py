@@ -1,5 +1,6 @@
-"""Decides which shapes of step are worth compiling. The others are interpreted.
+"""Decides which shapes of step are worth compiling whole.
 
+The others run in parts that each hold one loss, so that the two losses' shapes add, not multiply.
 The choice follows from counts that are part of the saved state, so a resumed run rounds as an
 unbroken one does.
 """
@@ -10,13 +11,15 @@ import itertools
 import zlib
 from collections.abc import Sequence
 
+import mindspore as ms
+
 from boat_ms._bilevel.objectives import Compiled
 from boat_ms._engine.frontend.batch import Stack
 from boat_ms.methods import Objective
 from boat_ms.optimizers._grouping import Group
 
 # The first few are those of an ordinary epoch: full and last batches, for each loss. A compile
-# costs about as much as interpreting this many steps does.
+# costs about as much as this many steps of a rare shape do.
 _AT_ONCE, _AFTER, _MOST = 4, 16, 4096
 
 
@@ -30,6 +33,12 @@ def name(group: Group, steps: Sequence[int], objectives: Sequence[Objective]) ->
 
 def is_hot(counts: dict[str, int], shape: str) -> bool:
     return counts.get(shape, 0) >= _AFTER or len(counts) < _AT_ONCE
+
+
+def compiles_parts(objectives: Sequence[Objective]) -> bool:
+    """Not where a device's compiler takes long, nor where the graphs change with the data."""
+    lasting = all(isinstance(f, Compiled) and not f.oracles.reads for f in objectives)
+    return lasting and ms.get_context("device_target") == "CPU"
 
 
 def counted(counts: dict[str, int], shape: str) -> dict[str, int]:

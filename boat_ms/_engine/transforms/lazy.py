@@ -142,7 +142,7 @@ class _Pending(threading.local):
     """The work recorded since the last flush. Slots count results from 0, and leaves from -1."""
 
     def __init__(self) -> None:
-        self.compiled, self.tracing = True, False
+        self.compiled, self.chunked, self.tracing = True, True, False
         self.check: str | None = None
         self.clear()
 
@@ -257,8 +257,8 @@ def session(*, compiled: bool, check: str | None = None) -> Iterator[None]:
     ``check`` turns on the self-check of each new executable, and names the work in its errors.
     """
     flush()
-    before = _pending.compiled, _pending.check
-    _pending.compiled, _pending.check = compiled, check
+    before = _pending.compiled, _pending.chunked, _pending.check
+    _pending.compiled, _pending.chunked, _pending.check = compiled, compiled, check
     try:
         yield
         flush()
@@ -266,7 +266,15 @@ def session(*, compiled: bool, check: str | None = None) -> Iterator[None]:
         _take()
         raise
     finally:
-        _pending.compiled, _pending.check = before
+        _pending.compiled, _pending.chunked, _pending.check = before
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """A block whose work shares no graph with what comes before or after it."""
+    flush()
+    yield
+    flush()
 
 
 def is_compiling() -> bool:
@@ -275,7 +283,12 @@ def is_compiling() -> bool:
 
 def interpret() -> None:
     """Compile nothing more in this session, because its graphs would never be used again."""
-    _pending.compiled = False
+    _pending.compiled = _pending.chunked = False
+
+
+def iterate_singly() -> None:
+    """In this session, compile one iteration of a loop rather than a chunk, which is quicker."""
+    _pending.chunked = False
 
 
 _CHUNK_STEPS = 20
@@ -292,7 +305,7 @@ def loop(steps: int | Sequence[int], until: Callable[[], Any] | None = None) -> 
     """
     indices = range(steps) if isinstance(steps, int) else steps
     count = len(indices)
-    if count > _CHUNK_STEPS:
+    if count > (_CHUNK_STEPS if _pending.chunked else 1):
         flush()  # so that the first chunk is like all the others
     chunk, before = count, _pending.cost
     for done, index in enumerate(indices, 1):
@@ -300,7 +313,7 @@ def loop(steps: int | Sequence[int], until: Callable[[], Any] | None = None) -> 
         if done == 1:
             cost = _pending.cost - before
             most = min(_CHUNK_STEPS, _CHUNK_COST // cost) if cost > 0 else _CHUNK_STEPS
-            most = max(most, 1) if _pending.compiled else 1
+            most = max(most, 1) if _pending.chunked else 1
             # A divisor leaves no odd last chunk to compile.
             even = (n for n in range(most, most // 3, -1) if count % n == 0)
             chunk = count if count <= most else next(even, most)

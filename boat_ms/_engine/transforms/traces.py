@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +26,7 @@ _MOST_TRACES, _MOST_GRAPHS = 128, 256
 _GRAPHS_BEFORE_WARNING = 6
 _RETRACES_BEFORE_WARNING = 20
 _READS_BEFORE_GIVING_UP = 3
-_CHECK_EVERY = 200
+_CHECK_EVERY, _OWN_COUNTS = 200, 4
 _MAKES = "it makes a Tensor by an operation that a trace does not see"
 #: A trace that has served this many batches was worth making.
 _SETTLED = 8
@@ -46,7 +47,11 @@ class _Entry:
     rereads: int
     #: How many traces in a row were out of date almost at once.
     retraces: int
+    #: Counts the uses after the first, to tell when it is to be checked again.
+    reuses: Iterator[int]
     uses: int = 0
+    #: Whether that check is due, or has failed.
+    due: bool = False
 
 
 @dataclass
@@ -70,6 +75,7 @@ class TraceCache:
         self._graphs, self._forms, self._warned = seen.graphs, seen.forms, seen.warned
         self._owners = owners(function)
         self._signature: tuple[Hashable, ...] = ()
+        self._reuses = itertools.count(2)
 
     def forget(self) -> None:
         """Trace again at the next use."""
@@ -86,8 +92,10 @@ class TraceCache:
             self._owners.check()
             return None
         entry.uses += 1
-        if self._check and (entry.uses in (2, 8, 32) or entry.uses % _CHECK_EVERY == 0):
-            self._recheck(entry, parts)
+        if self._check and entry.uses > 1:
+            count = next(entry.reuses)
+            if entry.due or count in (2, 8, 32) or count % _CHECK_EVERY == 0:
+                self._recheck(entry, parts)
         return entry.trace
 
     def check_curvature(self, trace: Trace, parts: FlatBatch, places: Sequence[int]) -> None:
@@ -143,7 +151,10 @@ class TraceCache:
         rereads, retraces = (old.rereads, old.retraces) if old and old.uses < _SETTLED else (0, 0)
         rereads += new and cause == _HOST
         unsettled = bool(trace.moving) or rereads >= _READS_BEFORE_GIVING_UP
-        entry = _Entry(trace, guard, blind, _digest(trace, data), unsettled, rereads, retraces + 1)
+        # Many shapes of one function would each repeat the early checks of the same code.
+        reuses = itertools.count(2) if len(self._entries) < _OWN_COUNTS else self._reuses
+        digest = _digest(trace, data)
+        entry = _Entry(trace, guard, blind, digest, unsettled, rereads, retraces + 1, reuses)
         self._advise(entry, cause)
         return entry
 
@@ -179,9 +190,10 @@ class TraceCache:
 
     def _recheck(self, entry: _Entry, parts: FlatBatch) -> None:
         """Now and then, make sure that the guard has missed nothing."""
+        entry.due = True  # so that a failure repeats until `forget`
         if not self._still_holds(entry.trace, parts):
-            entry.uses -= 1  # so that it fails again until `forget`
             raise selfcheck.frozen_error(self.function, "than when it was traced")
+        entry.due = False
         entry.guard.allow_writes()
 
     def _advise(self, entry: _Entry, cause: str) -> None:
