@@ -55,5 +55,6 @@ def weights(case: Case) -> Iterator[tuple[str, np.ndarray, bool]]:
 
 def batches() -> list[tuple[np.ndarray, np.ndarray]]:
     """Tokens and the next ones, for training and for validation."""
-    texts = np.random.default_rng(0).zipf(1.3, (2, BATCH, LENGTH + 1)) % WORDS
-    return [(np.int32(tokens[:, :-1]), np.int32(tokens[:, 1:])) for tokens in texts]
+    # Zipf's law, by hand: `zipf` draws differently in NumPy 1 and 2, and the peers have the latter.
+    texts = np.int32(WORDS ** np.random.default_rng(0).random((2, BATCH, LENGTH + 1)))
+    return [(tokens[:, :-1].copy(), tokens[:, 1:].copy()) for tokens in texts]
