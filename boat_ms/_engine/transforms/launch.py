@@ -10,6 +10,7 @@ from boat_ms._engine.backends import Backend, Executable, Value
 from boat_ms._engine.ir import factoring, vmap
 from boat_ms._engine.ir.graph import Node, Program, placeholder
 from boat_ms._engine.transforms import selfcheck
+from boat_ms._mindspore import pool
 
 
 class Launcher:
@@ -18,6 +19,8 @@ class Launcher:
     def __init__(self, program: Program, tasks: tuple[int, ...], backend: Backend) -> None:
         self._program, self._tasks, self._backend = program, tasks, backend
         self._executable = self._make(program.outputs)
+        if backend.compiled:
+            pool.trim()
         #: The length of each result's task axis, or 0.
         self.tasks = [
             new.shape[0] if new.ndim > old.ndim else 0

@@ -19,7 +19,7 @@ from boat_ms._engine.frontend.guards import Guard, Owners
 from boat_ms._engine.frontend.reach import Reach
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
 from boat_ms._engine.transforms import nested, selfcheck, shortcuts  # noqa: F401  (substitutes)
-from boat_ms._mindspore import capture
+from boat_ms._mindspore import capture, pool
 from boat_ms.errors import PerformanceWarning
 
 _MOST_TRACES, _MOST_GRAPHS = 128, 256
@@ -194,6 +194,7 @@ class TraceCache:
         if not self._still_holds(entry.trace, parts):
             raise selfcheck.frozen_error(self.function, "than when it was traced")
         entry.due = False
+        pool.trim()
         entry.guard.allow_writes()
 
     def _advise(self, entry: _Entry, cause: str) -> None:
