@@ -142,8 +142,10 @@ def variants():
                 lambda b, h, m, first=model: errors(b, m).mean() + ((m.w - first.w) ** 2).sum(),
             )
             inner, train = [inner, later], [train, train]
+        # ALTO needs an outer loss that reads x.
+        judge = loss if name == "ALTO" else lambda b, h, m: errors(b, m).mean()
         try:
-            judge, stock = lambda b, h, m: errors(b, m).mean(), SGD(0.1, hyper.trainable_params())
+            stock = SGD(0.1, hyper.trainable_params())
             outer = boat.OuterOptimizer(hyper, judge, stock, inner, method=cls())
             for _ in range(2):
                 outer.step(train, val)
