@@ -342,7 +342,7 @@ def test_a_mindspore_callback_gets_every_documented_field():
 
 @pytest.mark.parametrize("kind", ["list", "pipeline", "own loop"])
 def test_summary_collector_records_each_loss(kind, tmp_path):
-    if kind == "pipeline" and releases.RELEASE < (2, 8):
+    if kind == "pipeline" and releases.RELEASE < (2, 10):
         pytest.skip("its own description of a pipeline fails with today's protobuf")
     model = ms.nn.Dense(2, 1)
 
