@@ -13,10 +13,11 @@ import sys
 from pathlib import Path
 
 import mindspore as ms
+import numpy as np
 from mindspore import mint
 
 #: In bytes: the pieces in which idle memory is taken, and the growth that is worth the search.
-_PIECE, _WORTH = 4 << 20, 256 << 20
+_PIECE, _WORTH = 4 << 20, 128 << 20
 
 
 def _sizes() -> tuple[int, int]:
@@ -34,12 +35,14 @@ def trim() -> None:
     virtual, resident = _sizes()
     if resident < _settled + _WORTH or ms.get_context("device_target") != "CPU":
         return
-    advise, held = ctypes.CDLL(None).madvise, []
+    held: list[np.ndarray] = []
+    advise = ctypes.CDLL(None).madvise
     advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     # Until the pool has to grow, or cannot.
     with contextlib.suppress(RuntimeError):
         while len(held) * _PIECE < resident and _sizes()[0] < virtual + _WORTH:
-            held.append(mint.empty((_PIECE,), dtype=ms.uint8, device="CPU").asnumpy())
+            piece = mint.empty((_PIECE,), dtype=ms.uint8, device="CPU")
+            held.append(np.ascontiguousarray(piece.asnumpy()))
             start = held[-1].ctypes.data
             advise(start + -start % mmap.PAGESIZE, _PIECE - mmap.PAGESIZE, mmap.MADV_DONTNEED)
     _settled = _sizes()[1]
