@@ -24,6 +24,8 @@ END_GRAPH_OPTIONS = (ms.JitConfig().jit_config_dict,) if RELEASE >= (2, 7, 1) el
 #: Whether the eager tape can be driven outside ``ms.grad``.
 HAS_OPEN_TAPE = RELEASE >= (2, 7, 1)
 run_backward: Any = _c_expression.run_backward if HAS_OPEN_TAPE else None
+#: Whether a Tensor that is not a Parameter has ``data``.
+HAS_TENSOR_DATA = RELEASE >= (2, 7, 1)
 #: Whether the tape can be told to copy what it saves. If not, `saved_values` makes up for it.
 HAS_SAVED_TENSOR_HOOKS = RELEASE >= (2, 8)
 #: Whether a draw moves ``mint``'s generator on, on the CPU.

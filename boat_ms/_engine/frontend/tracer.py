@@ -23,6 +23,7 @@ from boat_ms._engine.frontend.variables import Variables
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Node, Program, placeholder
 from boat_ms._mindspore import capture, compiler, dtypes, storage
+from boat_ms._mindspore.releases import HAS_TENSOR_DATA
 from boat_ms._support import tree
 from boat_ms.errors import BoatValueError, UnsupportedOperationError
 
@@ -155,7 +156,8 @@ class Tracer:
         patches: dict[tuple[type, str], Callable[..., Any]] = {
             (Tensor, name): self._host_read for name in capture.HOST_READS
         }
-        patches[Tensor, "data"] = self._detach
+        if HAS_TENSOR_DATA:
+            patches[Tensor, "data"] = self._detach
         patches[Tensor, "from_numpy"] = self._wrap
         patches[Tensor, "__init__"] = self._construct
         patches[Tensor, "__setitem__"] = patches[Tensor, "copy_"] = self._write
