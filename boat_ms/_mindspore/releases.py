@@ -7,6 +7,12 @@ from mindspore import _c_expression
 
 RELEASE = tuple(int(part) for part in ms.__version__.split(".")[:3] if part.isdigit())
 
+if RELEASE < (2, 7, 1):
+    # On 2.7.0 a Parameter's NumPy view can be a copy, so that a step's update would be lost.
+    raise ImportError(
+        f"boat_ms gives wrong results on MindSpore {ms.__version__}. Install 2.7.1 to 2.10."
+    )
+
 if RELEASE >= (2, 9):
     from mindspore.graph import api
     from mindspore.graph import jit_context as contexts

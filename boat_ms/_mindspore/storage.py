@@ -47,8 +47,15 @@ def view(tensor: Tensor) -> np.ndarray:
     return array
 
 
+def make_writable(parameter: Tensor) -> None:
+    """A Parameter made from a transposed Tensor drops every write, that of ``ops.assign`` too."""
+    if not parameter.is_contiguous():
+        parameter.set_data(Tensor(np.array(dtypes.array(parameter), order="C"), parameter.dtype))
+
+
 def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
     """Copy a value into a Parameter. A NumPy value is the result of a backend for the CPU."""
+    make_writable(parameter)
     if isinstance(value, np.ndarray):
         view(parameter)[...] = value  # which costs far less than a kernel
     else:

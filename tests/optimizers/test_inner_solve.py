@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 from support.optimizers import Descent, assert_close, descend, ridge, snapshot, values
 from support.problems import Holder, Ridge, central_difference, flat, val_loss
 
@@ -185,3 +185,25 @@ class TestDropout:
         outer.inner.set_lr(0.0)
         losses = {outer.step(DATA, DATA).outer_loss for _ in range(3)}
         assert len(losses | {before}) == 4
+
+
+def test_parameters_made_from_transposed_tensors_move_and_load(tmp_path):
+    start = np.arange(6, dtype="f").reshape(2, 3)
+
+    def build():
+        model, hyper = nn.Cell(), nn.Cell()
+        model.w, hyper.x = (Parameter(Tensor(x).swapaxes(0, 1)) for x in (start, 0 * start))
+        inner = boat.InnerOptimizer(
+            model, lambda b, h, m: ((m.w - h.x) ** 2).sum() / 2, nn.SGD([model.w], 0.5), steps=1
+        )
+        sgd = nn.SGD([hyper.x], 1.0)
+        return boat.OuterOptimizer(hyper, lambda b, h, m: m.w.sum(), sgd, inner), model, hyper
+
+    outer, *moved = build()
+    outer.step(None, None)
+    outer.save(tmp_path / "run.ckpt")
+    outer, *loaded = build()
+    outer.load(tmp_path / "run.ckpt")
+    for model, hyper in moved, loaded:
+        np.testing.assert_array_equal(model.w.asnumpy(), start.T / 2)
+        np.testing.assert_array_equal(hyper.x.asnumpy(), np.full((3, 2), -0.5))

@@ -14,6 +14,7 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Shape
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array, Lazy
+from boat_ms._mindspore import storage
 from boat_ms.errors import BoatTypeError
 
 
@@ -44,6 +45,7 @@ class Space:
                 )
             if parameter.has_init:
                 parameter.init_data()
+            storage.make_writable(parameter)
         self.shapes: tuple[Shape, ...] = tuple(tuple(q.shape) for q in self.parameters)
         self.size = sum(math.prod(shape) for shape in self.shapes)
         self._positions = {id(q): i for i, q in enumerate(self.parameters)}
