@@ -6,6 +6,7 @@ import pytest
 
 from boat_ms._engine import backends
 from boat_ms._engine.transforms import jit, launch, lazy
+from boat_ms._mindspore.releases import RELEASE
 
 # With every core taken by a test worker, each hand-off to MindSpore's launch thread stalls for
 # milliseconds. A run without workers, and every test in a process of its own, keeps the default.
@@ -19,6 +20,13 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="boat_ms_cache_")
         config.add_cleanup(folder.cleanup)
         os.environ["BOAT_MS_CACHE"] = folder.name
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("since"):
+        *release, reason = mark.args
+        if tuple(release) > RELEASE:
+            pytest.skip(reason)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor
 
 from boat_ms._bilevel.layout import Layout
 from boat_ms._engine.frontend.batch import FlatBatch, copied
@@ -24,6 +24,7 @@ from boat_ms._engine.transforms import xp
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms._engine.transforms.space import Space
 from boat_ms._engine.transforms.traces import owners
+from boat_ms._mindspore import storage
 from boat_ms.errors import BoatWarning, SelfCheckError
 from boat_ms.methods._objective import Objective, Statistics
 
@@ -58,12 +59,12 @@ def _holding(space: Space, flat: np.ndarray) -> Iterator[None]:
         for parameter, shape in zip(space.parameters, space.shapes, strict=True):
             new = flat[start : (start := start + math.prod(shape))].reshape(shape)
             if not np.array_equal(old := parameter.asnumpy(), new):
-                lent.append((parameter, Tensor.from_numpy(old.copy())))
-                ops.assign(parameter, Tensor.from_numpy(new.copy()))
+                lent.append((parameter, old.copy()))
+                storage.write(parameter, new)
         yield
     finally:
-        for parameter, tensor in lent:
-            ops.assign(parameter, tensor)
+        for parameter, old in lent:
+            storage.write(parameter, old)
 
 
 class Eager(Objective):
@@ -122,12 +123,12 @@ class Eager(Objective):
     def _require_unread(self, metric: Parameter, value: np.ndarray) -> None:
         old = np.array(metric.asnumpy())
         other = (old + 1).astype(old.dtype) if old.dtype != bool else ~old
-        ops.assign(metric, Tensor(other))
+        storage.write(metric, np.asarray(other))
         try:
             if not self._gives(value):
                 raise write_error(metric)
         finally:
-            ops.assign(metric, Tensor(old))
+            storage.write(metric, old)
 
     def _gives(self, value: np.ndarray) -> bool:
         with Sandbox(self._key, self._function.batch_norm).active():

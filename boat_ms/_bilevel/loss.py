@@ -21,6 +21,7 @@ from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array
 from boat_ms._engine.transforms.space import Space
 from boat_ms._engine.transforms.traces import TraceCache
+from boat_ms._support import checks
 from boat_ms.errors import BoatError, BoatTypeError, BoatValueError
 from boat_ms.methods._objective import Blend, Objective
 
@@ -155,7 +156,7 @@ class Loss:
 
     def _check_split(self, parts: FlatBatch, size: int) -> None:
         """Compare the micro-batches with parts of another size, each from all over the batch."""
-        if self._check and samples.is_check_due(self._splits + 1):
+        if self._check and checks.is_due(self._splits + 1):
             total = samples.count(parts)
             stride = -(-total // (size // 2 or 2))
             own = [slice(start, start + size) for start in range(0, total, size)]

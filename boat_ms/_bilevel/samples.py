@@ -31,10 +31,6 @@ def rows(parts: FlatBatch, chosen: slice) -> Any:
     )
 
 
-def is_check_due(uses: int) -> bool:
-    return uses in (1, 2, 8, 32) or uses % 200 == 0
-
-
 class _NoNoise(Noise):
     """Draws that are the same for every sample, and with which dropout keeps everything."""
 

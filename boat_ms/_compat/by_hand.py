@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from boat_ms._compat import keys, selection
 from boat_ms._compat.driver import Driver, held
+from boat_ms._mindspore import storage
 from boat_ms.errors import BoatValueError
 from boat_ms.methods import Method
 from boat_ms.utils import op_utils
@@ -102,4 +103,4 @@ class ByHand:
 
 def _write(parameters: Sequence[Any], tensors: Sequence[Tensor | None]) -> None:
     for parameter, tensor in zip(parameters, tensors, strict=True):
-        ops.assign(parameter, tensor)
+        storage.write(parameter, tensor)

@@ -8,6 +8,7 @@ from typing import Any
 from mindspore import ops
 
 from boat_ms._compat.driver import Driver, optimizer
+from boat_ms._mindspore import storage
 from boat_ms._rules import NativeOptimizer
 from boat_ms.errors import BoatTypeError
 from boat_ms.methods import CG
@@ -48,7 +49,7 @@ class Custom:
             return loss  # the built-in `optimize` ran, which honours `holding` itself
         if holding and not left_gradient:
             for parameter, value, grad in zip(variables, before, grads, strict=True):
-                ops.assign(parameter, value)
+                storage.write(parameter, value)
                 parameter.grad = grad
             if state is not None:
                 self._upper.load_state_dict(state)

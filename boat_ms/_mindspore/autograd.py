@@ -4,6 +4,8 @@ It is used for first derivatives only: its second derivatives are silently wrong
 """
 
 import inspect
+import sys
+import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -33,25 +35,36 @@ __all__ = [
 
 def is_recording() -> bool:
     """Whether a recording is open, even if a no-grad block pauses it."""
-    return bool(_pynative_executor.grad_flag())
+    if not _pynative_executor.grad_flag():
+        return False
+    if releases.HAS_OPEN_TAPE or _is_in_grad():
+        return True
+    _pynative_executor.clear_res()  # an error in `ms.grad` has left it open
+    return False
+
+
+def _is_in_grad() -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code.co_name == "after_grad" for stack in stacks for frame, _ in stack)
 
 
 @contextmanager
 def recording(on: bool = True) -> Iterator[None]:
     """Turn the tape on or off for a block."""
-    flag, enabled = _pynative_executor.grad_flag(), _pynative_executor.enable_grad()
+    flag, enabled = is_recording(), _pynative_executor.enable_grad()
     _pynative_executor.set_grad_flag(on)
     _pynative_executor.set_enable_grad(True)
     try:
         yield
     finally:
+        is_recording()  # which ends what a failed `ms.grad` has left
         _pynative_executor.set_grad_flag(flag)
         _pynative_executor.set_enable_grad(enabled)
 
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether the tape follows operations on ``tensor``."""
-    return bool(tensor._requires_grad)
+    return bool(tensor.requires_grad if isinstance(tensor, ms.Parameter) else tensor._requires_grad)
 
 
 def set_tracked(leaf: Tensor, tracked: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms._mindspore import capture, releases
+from boat_ms._mindspore import capture, releases, storage
 from boat_ms._support import tree
 from boat_ms.errors import BoatRuntimeError
 
@@ -59,8 +59,8 @@ def restored(outputs: Sequence[Tensor]) -> Iterator[None]:
     changed = [(x, old, ops.deepcopy(x)) for key, (x, old) in read.items() if key != _key(x)]
     try:
         for parameter, old, _ in changed:
-            ops.assign(parameter, old)
+            storage.write(parameter, old)
         yield
     finally:
         for parameter, _, new in changed:
-            ops.assign(parameter, new)
+            storage.write(parameter, new)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from boat_ms._mindspore import compiler, dtypes
+from boat_ms._mindspore import compiler, dtypes, releases
 
 #: By a Parameter's id: where its entries lay, a view of them, and a weak reference to it.
 _VIEWS: dict[int, tuple[Any, np.ndarray, Any]] = {}
@@ -16,12 +17,24 @@ _VIEWS: dict[int, tuple[Any, np.ndarray, Any]] = {}
 
 def address(tensor: Tensor) -> int:
     """The same number for Tensors that share memory; 0 for one that has none."""
+    if not (releases.ALWAYS_ON_DEVICE or _is_on_device(tensor)):
+        return 0
     try:
         # Not `untyped_storage()`, which before 2.10 still gives the old memory after `set_data`.
         start = int(tensor._data_ptr()) if tensor.size else 0
-        return start and start - tensor.storage_offset() * tensor.itemsize
+        offset = tensor.storage_offset() if start and releases.POINTER_HAS_OFFSET else 0
+        return int(start - offset * tensor.itemsize)
     except RuntimeError:  # a lazy constant, not yet filled in
         return 0
+
+
+def _is_on_device(tensor: Tensor) -> bool:
+    """Asks without the error in the log that ``_data_ptr`` leaves."""
+    try:
+        tensor.untyped_storage()
+    except RuntimeError as error:
+        return "has no device" not in str(error)
+    return True
 
 
 def positions(tensor: Tensor) -> np.ndarray:
@@ -34,29 +47,37 @@ def positions(tensor: Tensor) -> np.ndarray:
 
 def view(tensor: Tensor) -> np.ndarray:
     """``asnumpy``. A Parameter keeps its view while its memory stays, as making one is slow."""
-    if not isinstance(tensor, Parameter):
-        return dtypes.array(tensor)
+    return _entries(tensor)[0] if isinstance(tensor, Parameter) else dtypes.array(tensor)
+
+
+def _entries(parameter: Tensor) -> tuple[np.ndarray, bool]:
+    """Its values, and whether they are its own memory rather than a copy."""
     compiler.synchronize()
-    place = address(tensor), tensor.shape, tensor.dtype, tensor.is_contiguous()
-    if (known := _VIEWS.get(id(tensor))) and known[0] == place:
-        return known[1]
-    array = dtypes.array(tensor)
-    if array.ctypes.data == place[0]:  # else it is a copy
-        key = id(tensor)
-        _VIEWS[key] = place, array, weakref.ref(tensor, lambda _: _VIEWS.pop(key, None))
-    return array
-
-
-def make_writable(parameter: Tensor) -> None:
-    """A Parameter made from a transposed Tensor drops every write, that of ``ops.assign`` too."""
-    if not parameter.is_contiguous():
-        parameter.set_data(Tensor(np.array(dtypes.array(parameter), order="C"), parameter.dtype))
+    place = address(parameter), parameter.shape, parameter.dtype, parameter.is_contiguous()
+    if (known := _VIEWS.get(key := id(parameter))) and known[0] == place:
+        return known[1], True
+    array = dtypes.array(parameter)
+    if shared := array.ctypes.data == place[0] and place[3]:
+        _VIEWS[key] = place, array, weakref.ref(parameter, lambda _: _VIEWS.pop(key, None))
+    return array, shared
 
 
 def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
-    """Copy a value into a Parameter. A NumPy value is the result of a backend for the CPU."""
-    make_writable(parameter)
+    """Copy a value into a Parameter. Unlike ``ops.assign``, this is never silently dropped."""
     if isinstance(value, np.ndarray):
-        view(parameter)[...] = value  # which costs far less than a kernel
+        entries, shared = _entries(parameter)
+        if shared:
+            entries[...] = value  # which costs far less than a kernel
+            return
+        value = Tensor(np.array(value, entries.dtype, order="C")).reshape(parameter.shape)
+    make_contiguous(parameter)
+    if parameter.dtype == ms.bfloat16:  # which the CPU's Assign does not take
+        parameter.copy_(value)
     else:
         ops.assign(parameter, value)
+
+
+def make_contiguous(parameter: Tensor) -> None:
+    """A Parameter made from a transposed Tensor drops every write, that of ``ops.assign`` too."""
+    if not parameter.is_contiguous():
+        parameter.set_data(Tensor(np.array(dtypes.array(parameter), order="C"), parameter.dtype))

@@ -6,9 +6,10 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
+from boat_ms._mindspore import storage
 from boat_ms._mindspore.optimizers import quiet, sub_cells, uncompiled
 from boat_ms._rules.catalogue import entry_for, is_patched
 from boat_ms._rules.families import Classic, Value, family_of
@@ -165,7 +166,7 @@ class NativeOptimizer:
         self.check_state_dict(state)
         optimizer = self._optimizer
         for place, parameter in self._state().items():
-            ops.assign(parameter, Tensor(np.array(state["arrays"][place])))
+            storage.write(parameter, np.asarray(state["arrays"][place]))
         for name, value in unpack_attributes(
             state["attributes"], optimizer, self.parameters
         ).items():

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
+from boat_ms._mindspore import storage
 from boat_ms._mindspore.optimizers import quiet, registered_parameters, uncompiled
 from boat_ms._rules.families import Family
 from boat_ms._rules.overrides import step_with
@@ -69,7 +70,7 @@ def _undone(family: Family) -> Iterator[None]:
             table.clear()
             table.update(before)
         for parameter, value in zip(parameters, values, strict=True):
-            ops.assign(parameter, Tensor(value))
+            storage.write(parameter, value)
         random.setstate(generators[0])
         np.random.set_state(generators[1])
         ms.set_rng_state(generators[2])

@@ -1,4 +1,4 @@
-"""Checks of the options that users pass."""
+"""Checks of the options that users pass, and when to repeat a costly check."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from boat_ms.errors import BoatTypeError, BoatValueError
+
+PERIOD = 200
 
 
 class WrongKindError(BoatTypeError, BoatValueError):
@@ -38,3 +40,8 @@ def choice(name: str, value: Any, *allowed: Any) -> Any:
     if value not in allowed:
         raise BoatValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}.")
     return value
+
+
+def is_due(uses: int) -> bool:
+    """Whether a costly check is to be repeated at this use: early ones, and then every 200th."""
+    return uses in (1, 2, 8, 32) or uses % PERIOD == 0

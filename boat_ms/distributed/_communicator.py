@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor
 
 from boat_ms import distributed
 from boat_ms._bilevel import samples
 from boat_ms._bilevel.loss import Batch, Key, Loss
 from boat_ms._engine.frontend.batch import FlatBatch, take_apart
-from boat_ms._mindspore import compiler
+from boat_ms._mindspore import compiler, storage
+from boat_ms._support import checks
 from boat_ms.distributed import _samples
 from boat_ms.distributed._channel import Channel, known_to_all
 from boat_ms.errors import BoatRuntimeError, BoatTypeError, BoatValueError
@@ -115,12 +116,12 @@ class _Workers(Communicator):
         start = 0
         for parameter, old in pairs:
             new = np.frombuffer(data, old.dtype, old.size, start).reshape(old.shape)
-            ops.assign(parameter, Tensor(new.copy()))
+            storage.write(parameter, new)
             start += old.nbytes
 
     def begin(self, batches: Sequence[Any], state: Sequence[Parameter], detailed: bool) -> Portion:
         self._begun += 1
-        due = self._check and samples.is_check_due(self._begun)
+        due = self._check and checks.is_due(self._begun)
         self._checked = set() if due else None
         own, tasks = [self.own(batch) for batch in batches], isinstance(batches[0], Tasks)
         marks = [

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, nn
 
 from boat_ms._bilevel.state import OuterState
 from boat_ms._engine.transforms import lazy
+from boat_ms._mindspore import storage
 from boat_ms._support import archive
 from boat_ms.errors import BoatWarning, CheckpointError
 from boat_ms.methods import Method, State
@@ -58,13 +58,6 @@ def _layout(array: np.ndarray) -> str:
 
 def _digest(array: np.ndarray) -> str:
     return hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()
-
-
-def _assign(parameter: Parameter, array: np.ndarray) -> None:
-    if array.dtype.name == "bfloat16" and ms.get_context("device_target") == "CPU":
-        parameter.asnumpy().view(array.dtype)[...] = array  # there is no kernel for it
-    else:
-        ops.assign(parameter, Tensor(array))
 
 
 def _describe(method: Method) -> dict[str, Any]:
@@ -217,7 +210,7 @@ def load(outer: OuterLevel, path: str | os.PathLike[str]) -> None:
     with interrupts.deferred():
         parameters = _weights(outer)
         for name, array in weights.items():
-            _assign(parameters[name], array)
+            storage.write(parameters[name], array)
         outer.stages[-1].level.written.update(id(parameters[n]) for n in state.get("written", ()))
         outer.optimizer.load_state_dict(own["optimizer"])
         outer.lifecycle.load(own, own["epoch"])

@@ -120,9 +120,7 @@ class OuterLevel:
         pure, proposal = self.proposal()
         if proposal is None:
             return None
-        # Workers update here at every step, so it is worth a compile.
-        spec, several = self.stages[0].level.spec, self.lifecycle.communicator.several
-        with session(spec, "the outer update") if several else lazy.session(compiled=False):
+        with session(self.stages[0].level.spec, "the outer update"):
             slopes = [
                 lazy.array(g if g.dtype == q.dtype else g.astype(q.dtype))
                 for q, g in zip(self.space.parameters, grads, strict=True)

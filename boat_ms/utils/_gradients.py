@@ -12,7 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from boat_ms._engine.frontend import tracer
 from boat_ms._engine.transforms.nested import tape
-from boat_ms._mindspore import autograd, compiler, releases, saved_values
+from boat_ms._mindspore import autograd, closed_tape, compiler, releases, saved_values
 from boat_ms.errors import BoatError, BoatRuntimeError, BoatTypeError, BoatValueError
 from boat_ms.utils._checks import matching, tensor_list
 
@@ -44,18 +44,23 @@ def _tracked_since(tensor: Tensor) -> float:
     return getattr(tensor, _TRACKED_SINCE, -1 if always else math.inf)
 
 
-@contextmanager
-def _recording() -> Iterator[None]:
-    if not releases.HAS_OPEN_TAPE:
-        raise BoatRuntimeError(
-            f"MindSpore {ms.__version__} records gradients only inside ms.grad. Use that or "
-            "boat_ms.func.grad here, or install MindSpore 2.7.1 or later."
-        )
+def _require_eager_mode() -> None:
     if ms.get_context("mode") == ms.GRAPH_MODE:
         raise BoatRuntimeError(
             "In GRAPH_MODE, Cells run outside the recording and their gradients would be lost. "
             "Use ms.grad, or ms.set_context(mode=ms.PYNATIVE_MODE) with ms.jit where you need it."
         )
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    if not releases.HAS_OPEN_TAPE:
+        raise BoatRuntimeError(
+            f"On MindSpore {ms.__version__}, record_grad works only inside a loss. Pass a function "
+            "that computes the output, as in `grad_unused_zero(lambda: loss(batch), inputs)`, or "
+            "install MindSpore 2.7.1 or later."
+        )
+    _require_eager_mode()
     with autograd.recording(), autograd.custom_bprops():
         _open_blocks.count += 1
         try:
@@ -86,7 +91,8 @@ def record_grad(*tensors: Tensor) -> Iterator[None]:
         *tensors: Plain Tensors to follow too, from now on.
 
     Raises:
-        BoatRuntimeError: If ``ms.grad`` runs inside the block, or in ``GRAPH_MODE``.
+        BoatRuntimeError: If ``ms.grad`` runs inside the block, in ``GRAPH_MODE``, and outside a
+            loss on MindSpore 2.7.0.
 
     Example:
         >>> import mindspore as ms
@@ -196,6 +202,8 @@ def _grad_of_function(
     try:
         for tensor in borrowed:
             autograd.set_tracked(tensor, True)
+        if not releases.HAS_OPEN_TAPE:
+            return _grad_without_tape(function, arguments, inputs, grad_outputs)
         with _recording():
             outputs = tensor_list(function(*arguments), "The function's result")
         seeds = _seeds(outputs, grad_outputs)
@@ -210,6 +218,22 @@ def _grad_of_function(
     finally:
         for tensor in borrowed:
             autograd.set_tracked(tensor, False)
+
+
+def _grad_without_tape(
+    function: Callable[..., Any], arguments: list[Tensor], inputs: list[Tensor], grad_outputs: Any
+) -> list[Tensor]:
+    def weighted_sum() -> Tensor:
+        outputs = tensor_list(function(*arguments), "The function's result")
+        known = (closed_tape.was_recorded(y) or any(y is x for x in inputs) for y in outputs)
+        if inputs and not arguments and not any(known):
+            raise _no_graph_error()
+        pairs = zip(outputs, _seeds(outputs, grad_outputs), strict=True)
+        return sum((y * ops.stop_gradient(seed)).sum() for y, seed in pairs)
+
+    _require_eager_mode()
+    with compiler.environment("MS_JIT", "0"):  # so that every operation is seen
+        return closed_tape.first_derivatives(weighted_sum, inputs)
 
 
 def _arguments(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:

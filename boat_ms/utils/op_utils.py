@@ -11,7 +11,7 @@ from numbers import Real
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from boat_ms._mindspore import autograd
+from boat_ms._mindspore import autograd, storage
 from boat_ms._mindspore.affine import built_without_affine
 from boat_ms.errors import BoatAssertionError, BoatTypeError, BoatValueError
 from boat_ms.utils._chains import DynamicalSystemRules, HyperGradientRules, ResultStore
@@ -113,7 +113,7 @@ def copy_parameter_from_list(model: nn.Cell, param_list: Iterable[Tensor | np.nd
         values = matching(param_list, "param_list", params, "trainable parameter", allow_none=False)
         # Copied first, since a value may be, or be a view of, a parameter written before it.
         for param, value in zip(params, [_detached(value) for value in values], strict=True):
-            ops.assign(param, value)
+            storage.write(param, value)
 
 
 def l2_reg(params: Iterable[Tensor]) -> Tensor:

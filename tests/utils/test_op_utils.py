@@ -69,7 +69,9 @@ def by_recording(compute, inputs, grad_outputs=None):
     return grad_unused_zero(output, inputs, grad_outputs)
 
 
-both_forms = pytest.mark.parametrize("grad", [by_function, by_recording])
+open_tape = pytest.mark.since(2, 7, 1, "only ms.grad records")
+FORMS = [by_function, pytest.param(by_recording, marks=open_tape)]
+both_forms = pytest.mark.parametrize("grad", FORMS)
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +87,7 @@ class TestPrivateMindSporeNames:
         assert built_without_affine(nn.BatchNorm2d(2, affine=False))
         assert not built_without_affine(nn.BatchNorm2d(2))
 
+    @open_tape
     def test_the_flag_switches_the_tape(self):
         p = param(1)
         with autograd.recording():
@@ -94,6 +97,7 @@ class TestPrivateMindSporeNames:
         assert [autograd.is_tracked(t) for t in (recorded, paused, p * p)] == [True, False, False]
         assert autograd.is_leaf(p) and not autograd.is_leaf(recorded)
 
+    @open_tape
     def test_backward_gives_none_for_an_unused_input(self):
         p, q = param(3), param(1)
         with autograd.recording():
@@ -101,6 +105,7 @@ class TestPrivateMindSporeNames:
         used, unused = autograd.backward([y], [tensor(1)], [p, q], keep=False)
         assert used.tolist() == [6] and unused is None
 
+    @open_tape
     def test_positions_increase_across_ms_grad(self):
         before = autograd.present_position()
         ms.grad(ops.square)(tensor(1))
@@ -200,12 +205,36 @@ class TestGradients:
         assert lists(grad_unused_zero(lambda: model(x), [model.a, x])) == [[6, 16], [3, 16]]
         assert not model.a.requires_grad and not autograd.is_tracked(x)
 
+    def test_each_batch_gets_its_own_gradient(self):
+        layer = nn.Conv2d(1, 1, 1)
+        for batch in (ops.ones((1, 1, 2, 2)) * k for k in (1, 2, 3)):
+            (found,) = grad_unused_zero(lambda batch=batch: layer(batch).sum(), [layer.weight])
+            assert float(found) == float(batch.sum())
+
+    def test_a_batch_that_an_earlier_gradient_computed(self):
+        layer, kept = nn.Conv2d(1, 1, 1), []
+        for k in 1, 2, 3:
+            ms.grad(lambda x, k=k: kept.append(ops.ones((1, 1, 2, 3)) * k) or x)(tensor(1))
+            (found,) = grad_unused_zero(lambda: layer(kept[-1]).sum(), [layer.weight])
+            assert float(found) == 6 * k
+
+    def test_ms_grad_still_works_on_the_inputs(self):
+        p = param(3)
+        assert lists(grad_unused_zero(lambda: p * p, [p])) == [[6]]
+        assert lists(ms.grad(lambda: p * p, None, [p])()) == [[6]]
+
+    def test_a_failed_ms_grad_leaves_nothing_behind(self):
+        with pytest.raises(ZeroDivisionError):
+            ms.grad(lambda x: 1 / 0)(tensor(1))
+        assert lists(grad_unused_zero(ops.square, [tensor(3)])) == [[6]]
+
     def test_a_function_that_raises_restores_everything(self):
         frozen = param(1, requires_grad=False)
         with pytest.raises(ZeroDivisionError):
             grad_unused_zero(lambda: 1 / 0, [frozen])
         assert not frozen.requires_grad
 
+    @open_tape
     def test_a_tensor_that_ms_grad_has_seen(self):
         x = tensor(3)
         ms.grad(ops.square)(x)
@@ -213,6 +242,7 @@ class TestGradients:
         assert lists(by_recording(lambda: x * x, [x])) == [[6]]
         assert ms.grad(ops.square)(x).tolist() == [6]
 
+    @open_tape
     def test_intermediate_results_do_not_hide_what_is_behind_them(self):
         p = param(2)
         with record_grad():
@@ -231,6 +261,7 @@ class TestRecording:
             with pytest.raises(BoatRuntimeError, match="record_grad"):
                 grad_unused_zero(output, [p])
 
+    @open_tape
     def test_an_input_that_was_not_followed_is_an_error_not_zero(self):
         model, p, x = Pair(), param(1, 1), tensor(1, 1)
         stop_model_grad(model)
@@ -261,6 +292,7 @@ class TestRecording:
         ):
             pass
 
+    @open_tape
     def test_nested_blocks_and_repeated_gradients(self):
         p = param(2)
         with record_grad():
@@ -271,6 +303,7 @@ class TestRecording:
             cube = square * p
         assert lists(grad_unused_zero(cube, [p])) == lists(grad_unused_zero(cube, [p])) == [[12]]
 
+    @open_tape
     def test_an_exception_ends_only_its_own_block(self):
         p = param(2)
         with pytest.raises(KeyError), record_grad():
@@ -282,6 +315,7 @@ class TestRecording:
             loss = p * p
         assert lists(grad_unused_zero(loss, [p])) == [[4]]
 
+    @open_tape
     def test_a_step_does_not_change_a_recorded_gradient(self):
         layer = nn.Dense(2, 1, has_bias=False)
         copy_parameter_from_list(layer, [np.array([[1, 2]])])
@@ -292,6 +326,7 @@ class TestRecording:
         assert layer.weight.tolist() == [[-7, -8]]
         assert lists(grad_unused_zero(loss, [layer.weight, x])) == [[[8, 10]], [[6, 12]]]
 
+    @open_tape
     def test_a_whole_training_loop_inside_one_block(self):
         p = param(8)
         optimizer = nn.SGD([p], 0.25)
@@ -300,6 +335,7 @@ class TestRecording:
                 optimizer(tuple(grad_unused_zero((p * p).sum(), [p])))
         assert p.tolist() == [1]
 
+    @open_tape
     def test_compiled_code_keeps_the_values_that_it_was_recorded_with(self):
         model = CompiledPair()
         model(tensor(1, 1))
@@ -325,6 +361,7 @@ class OwnBprop(Pair):
 
 
 class TestOwnBprop:
+    @open_tape
     @both_forms
     def test_it_is_followed_to_inputs_and_parameters(self, grad):
         model, x = OwnBprop(), tensor(1, 3)
@@ -343,6 +380,7 @@ class TestOwnBprop:
         x, y = tensor(1), tensor(2)
         assert lists(grad(lambda: 3 * Swap()(x, y)[0], [x, y])) == [[0], [3]]
 
+    @open_tape
     def test_changed_parameters_are_refused(self):
         model = OwnBprop()
         with record_grad():
@@ -353,6 +391,7 @@ class TestOwnBprop:
 
 
 class TestSecondDerivatives:
+    @open_tape
     @both_forms
     def test_a_result_is_refused(self, grad):
         p = param(2)
@@ -362,7 +401,7 @@ class TestSecondDerivatives:
         assert lists(grad(lambda: p**3, [p])) == [[12]]
 
     @both_forms
-    @pytest.mark.parametrize("inner", [by_function, by_recording])
+    @pytest.mark.parametrize("inner", FORMS)
     @pytest.mark.parametrize("mixed", [False, True])
     def test_a_result_inside_a_larger_loss_is_refused(self, grad, inner, mixed):
         x, y = tensor(2), tensor(3)
@@ -380,6 +419,7 @@ class TestSecondDerivatives:
         with pytest.raises(BoatRuntimeError, match="second derivative"):
             grad(lambda: ms.grad(lambda x: x * x * p)(tensor(1)) * p, [p])
 
+    @open_tape
     def test_a_stopped_result_is_a_constant(self):
         p = param(2)
         with record_grad():
@@ -413,6 +453,7 @@ class TestAccumulation:
         ops.assign(source, tensor(9))
         assert p.grad.tolist() == [1]
 
+    @open_tape
     def test_a_generator_of_gradients_inside_a_recording(self):
         p = param(3)
         with record_grad():
@@ -516,6 +557,7 @@ class TestL2AndStop:
 
 
 class TestFreezing:
+    @pytest.mark.since(2, 7, 1, "MindSpore cannot build InstanceNorm")
     def test_a_round_trip_restores_weights_and_only_weights(self):
         model = nn.SequentialCell(
             nn.Dense(2, 2),
@@ -538,6 +580,7 @@ class TestFreezing:
         require_model_grad(model)
         assert [p.name for p in model.trainable_params()] == before
 
+    @open_tape
     def test_an_unfrozen_model_trains(self):
         model = Pair()
         stop_model_grad(model)

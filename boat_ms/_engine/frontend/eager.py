@@ -11,6 +11,7 @@ from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.frontend.trace import UserFunction
+from boat_ms._mindspore import closed_tape
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def value_and_gradients(
         return (values[0] if weights is None else values[0] * weights).reshape(-1).sum()
 
     with (box or Sandbox(key, function.batch_norm)).active(), _eager_mode():
-        grads = ms.grad(run, None, free)() if free else ()
+        grads = closed_tape.gradients(run, free) if free else []
         if not free:
             run()
     if errors:

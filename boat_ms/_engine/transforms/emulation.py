@@ -16,7 +16,7 @@ from boat_ms._engine.frontend.lowering import ASCEND_ONLY, LOWERINGS, Call
 from boat_ms._engine.frontend.sandbox import Sandbox, substitutes
 from boat_ms._engine.ir import autodiff
 from boat_ms._engine.ir.graph import Node, Program, fresh, placeholder
-from boat_ms._mindspore import dispatch, dtypes, releases
+from boat_ms._mindspore import dispatch, dtypes, releases, views
 from boat_ms._support import tree
 from boat_ms.errors import BoatError, BoatValueError, UnsupportedOperationError
 
@@ -121,7 +121,7 @@ def _emulate(name: str, op: Any, args: Sequence[Any]) -> Any:
 def _register(name: str) -> None:
     def unobserved(box: Sandbox, op: Any, args: Sequence[Any]) -> Any:
         with box.paused():
-            return _emulate(name, op, args)
+            return views.MISSING[name](*args) if name in views.MISSING else _emulate(name, op, args)
 
     for (owner, method), launch in dispatch.launches(name).items():
 
@@ -135,5 +135,5 @@ def _register(name: str) -> None:
         substitutes(owner, method=method, missing=True)(substitute)
 
 
-for _name in ASCEND_ONLY | releases.KERNELS_TO_COME:
+for _name in ASCEND_ONLY | releases.KERNELS_TO_COME | views.MISSING.keys():
     _register(_name)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor
 
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Shape
@@ -45,7 +45,7 @@ class Space:
                 )
             if parameter.has_init:
                 parameter.init_data()
-            storage.make_writable(parameter)
+            storage.make_contiguous(parameter)
         self.shapes: tuple[Shape, ...] = tuple(tuple(q.shape) for q in self.parameters)
         self.size = sum(math.prod(shape) for shape in self.shapes)
         self._positions = {id(q): i for i, q in enumerate(self.parameters)}
@@ -97,7 +97,7 @@ class Space:
         """Copy values into the parameters."""
         lazy.flush()  # pending work must still see the old values
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
-            ops.assign(parameter, tensor)
+            storage.write(parameter, tensor)
 
     @contextlib.contextmanager
     def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -105,8 +105,8 @@ class Space:
         before = [parameter * 1 for parameter in self.parameters]
         try:
             for parameter, tensor in zip(self.parameters, tensors, strict=True):
-                ops.assign(parameter, tensor)
+                storage.write(parameter, tensor)
             yield
         finally:
             for parameter, tensor in zip(self.parameters, before, strict=True):
-                ops.assign(parameter, tensor)
+                storage.write(parameter, tensor)

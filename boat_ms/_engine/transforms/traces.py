@@ -20,13 +20,14 @@ from boat_ms._engine.frontend.reach import Reach
 from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
 from boat_ms._engine.transforms import nested, selfcheck, shortcuts  # noqa: F401  (substitutes)
 from boat_ms._mindspore import capture, pool
+from boat_ms._support import checks
 from boat_ms.errors import PerformanceWarning
 
 _MOST_TRACES, _MOST_GRAPHS = 128, 256
 _GRAPHS_BEFORE_WARNING = 6
 _RETRACES_BEFORE_WARNING = 20
 _READS_BEFORE_GIVING_UP = 3
-_CHECK_EVERY, _OWN_COUNTS = 200, 4
+_OWN_COUNTS = 4
 _MAKES = "it makes a Tensor by an operation that a trace does not see"
 #: A trace that has served this many batches was worth making.
 _SETTLED = 8
@@ -93,8 +94,8 @@ class TraceCache:
             return None
         entry.uses += 1
         if self._check and entry.uses > 1:
-            count = next(entry.reuses)
-            if entry.due or count in (2, 8, 32) or count % _CHECK_EVERY == 0:
+            shared = checks.is_due(next(entry.reuses))
+            if entry.due or shared or entry.uses % checks.PERIOD == 0:
                 self._recheck(entry, parts)
         return entry.trace
 

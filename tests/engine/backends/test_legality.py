@@ -21,7 +21,7 @@ from boat_ms._engine import backends
 from boat_ms._engine.backends import Executable, Interpreter, Native
 from boat_ms._engine.ir import vmap
 from boat_ms._engine.ir.graph import HALVES, Program, placeholder
-from boat_ms._mindspore import compiler, releases
+from boat_ms._mindspore import compiler
 
 DEVICES = ["Ascend", "GPU"]
 #: These have no page, as users do not call them. Each is as portable as the one that it serves.
@@ -194,7 +194,7 @@ def test_a_convolutional_network_needs_no_gather():
         assert own <= names and any("MaxPool" in name for name in names) and "Gather" not in names
 
 
-@pytest.mark.skipif(releases.RELEASE < (2, 10), reason="nothing is marked for removal yet")
+@pytest.mark.since(2, 10, "nothing is marked for removal yet")
 @pytest.mark.parametrize("kernel", ["UnsortedSegmentSum", "FloorDiv", "SliceExt"])
 def test_the_check_can_fail(kernel):
     with pytest.raises(AssertionError):

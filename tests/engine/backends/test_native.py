@@ -114,9 +114,11 @@ def learner(method):
 
 
 @pytest.mark.parametrize(
-    "method", [boat.Unroll(), pytest.param(boat.CG(steps=3), marks=pytest.mark.slow)], ids=repr
+    ("method", "most"),
+    [(boat.Unroll(), 30), pytest.param(boat.CG(steps=3), 40, marks=pytest.mark.slow)],
+    ids=repr,
 )
-def test_a_step_is_the_interpreter_s_and_only_scalars_reach_the_host(method, monkeypatch):
+def test_a_step_is_the_interpreter_s_and_only_scalars_reach_the_host(method, most, monkeypatch):
     random, read = np.random.default_rng(0), []
     batch = Tensor(random.normal(size=(40, 2, 8, 8)), ms.float32), Tensor(np.arange(40), ms.int32)
 
@@ -135,5 +137,4 @@ def test_a_step_is_the_interpreter_s_and_only_scalars_reach_the_host(method, mon
             outer.step(batch, batch)
         grads.append(flat(outer.grads))
     assert relative_error(*grads) < 1e-4
-    *scalars, figures = sorted(read)
-    assert set(scalars) == {1} and len(scalars) < 30 and figures < 20, read
+    assert 0 < sum(read) < most, read

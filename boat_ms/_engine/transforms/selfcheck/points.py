@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from boat_ms._engine.backends import Value, as_numpy, as_tensor
 from boat_ms._engine.frontend.noise import Noise
 from boat_ms._engine.frontend.trace import Trace, UserFunction
 from boat_ms._engine.ir.graph import is_float
+from boat_ms._mindspore import storage
 
 KEY = (0,)
 
@@ -54,8 +55,8 @@ def elsewhere(f: UserFunction, random: np.random.Generator) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for q in f.parameters:  # one at a time, so that only the old values are held
             if q.size:
-                stack.callback(ops.assign, q, as_tensor(old := np.array(q.asnumpy())))
-                ops.assign(q, as_tensor(nearby(old, random, fill=True)))
+                stack.callback(storage.write, q, as_tensor(old := np.array(q.asnumpy())))
+                storage.write(q, as_tensor(nearby(old, random, fill=True)))
         yield
 
 

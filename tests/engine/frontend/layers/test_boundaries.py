@@ -53,14 +53,18 @@ def test_a_wide_index_does_not_wrap_around(name):
 
 
 SIZED = lines("""
-    ops.topk(x, k)[0]; ops.tile(x, (k, 1)); x.reshape(k, -1); x.view(k, -1); x[:k]; x.sum(k - 1)
-    ops.broadcast_to(x, (k, 4, 4)); ops.ones((k,)) * x.sum(); x.new_zeros((k,)) + x.sum()
-    mint.narrow(x, 0, k, 1); x.triu(k)
-    mint.sum(x, k - 1); x.unsqueeze(k); x.transpose(0, k - 1)
-    ops.one_hot(k - 1, k) * x.sum(); ops.slice(x, (0, 0), (k, 1))
-    ops.topk(x * k, k)[0]; ops.tile(k, (k,)) * x.sum(); ops.arange(k) * x.sum()
+    ops.topk(x, k)[0]; x[:k]; x.sum(k - 1); x.new_zeros((k,)) + x.sum(); mint.narrow(x, 0, k, 1)
+    x.triu(k); mint.sum(x, k - 1); x.unsqueeze(k); ops.one_hot(k - 1, k) * x.sum()
+    ops.topk(x * k, k)[0]; ops.arange(k) * x.sum()
 """)
-if releases.RELEASE >= (2, 8):  # before that it takes no Tensor
+# Before these releases, the operations take no Tensor there.
+if releases.RELEASE >= (2, 7, 1):
+    SIZED += lines("""
+        ops.tile(x, (k, 1)); x.reshape(k, -1); x.view(k, -1); ops.broadcast_to(x, (k, 4, 4))
+        ops.ones((k,)) * x.sum(); x.transpose(0, k - 1); ops.slice(x, (0, 0), (k, 1))
+        ops.tile(k, (k,)) * x.sum()
+    """)
+if releases.RELEASE >= (2, 8):
     SIZED.append("mint.chunk(x, k)[0]")
 
 

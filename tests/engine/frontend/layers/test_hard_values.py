@@ -17,7 +17,6 @@ from support.operations import lines
 from boat_ms._engine.backends import Executable
 from boat_ms._engine.frontend.lowering import LOWERINGS
 from boat_ms._mindspore.dispatch import primitive
-from boat_ms._mindspore.releases import RELEASE
 
 # Those whose derivatives other tests check, or that have none.
 MORE = lines("""
@@ -176,7 +175,7 @@ def test_a_lowering_that_reads_values_says_so(expression):
     assert np.allclose(run.run(list(given.values()))[0], READING[expression](**given))
 
 
-@pytest.mark.skipif(RELEASE < (2, 10), reason="some cases need a later release")
+@pytest.mark.since(2, 10, "some cases need a later release")
 def test_every_lowering_has_a_case():
     tried = traced()[1] | hard_values.traced_mint()[1] | hard_values.traced(READING, arrays())[1]
     rules = {LOWERINGS[name] for name in tried & set(LOWERINGS)}

@@ -189,6 +189,7 @@ def test_group_norm(dice):
     check(dice.shaken(layer), dice.image(dice.number(1, 3), 4))
 
 
+@pytest.mark.since(2, 7, 1, "MindSpore cannot build the layer")
 @ranks
 def test_instance_norm_is_group_norm_by_channel(dice, rank):
     layer = dice.shaken(getattr(nn, f"InstanceNorm{rank}d")(3))

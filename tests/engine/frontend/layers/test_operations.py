@@ -4,6 +4,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor
+from support.hard_values import offered
 from support.layers import KEY, Traced, check, close
 from support.operations import (
     ACTIVATIONS,
@@ -17,7 +18,7 @@ from support.operations import (
 from boat_ms._engine.frontend import eager
 
 
-@pytest.mark.parametrize("expression", ACTIVATIONS + OPERATIONS)
+@pytest.mark.parametrize("expression", offered(ACTIVATIONS + OPERATIONS))
 def test_operation_matches_stock(expression):
     check(*case(expression))
 
@@ -46,7 +47,7 @@ def test_operation_that_reads_its_data_matches_stock(expression):
     check(*case(expression), reads=True)
 
 
-@pytest.mark.parametrize("expression", WRONG_IN_STOCK)
+@pytest.mark.parametrize("expression", offered(WRONG_IN_STOCK))
 def test_gradient_is_right_where_the_stock_one_is_not(expression):
     check(*case(expression), stock_slope=False)
 
@@ -76,7 +77,10 @@ def test_a_copy_of_a_parameter_is_a_constant_as_in_stock():
             "x[list(range(-1, len(x) - 1))][:, [*range(2, x.shape[1]), 0, 1]]",
         ),
         ("mint.roll(x, 1)", "ops.cat([x.view(-1)[-1:], x.view(-1)[:-1]])"),
-        ("ops.layer_norm(x, w.shape, w, w * w)", "ops.LayerNorm(1, 1, 1e-5)(x, w, w * w)[0]"),
+        (
+            "ops.layer_norm(x, w.shape, w, w * w)",
+            "(x - x.mean(1, True)) / (x.var(1, 0, True) + 1e-5).sqrt() * w + w * w",
+        ),
         ("F.layer_norm(x, x.shape)", "(x - x.mean()) / (x.var() + 1e-5).sqrt()"),
         ("ops.rms_norm(x, w)[0]", "x * w / ((x * x).mean(1, True) + 1e-6).sqrt()"),
         ("nn.SoftMarginLoss()(x, y)", "ops.log(1 + ops.exp(-x * y)).mean()"),
