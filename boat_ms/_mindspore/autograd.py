@@ -4,8 +4,6 @@ It is used for first derivatives only: its second derivatives are silently wrong
 """
 
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -35,29 +33,18 @@ __all__ = [
 
 def is_recording() -> bool:
     """Whether a recording is open, even if a no-grad block pauses it."""
-    if not _pynative_executor.grad_flag():
-        return False
-    if releases.HAS_OPEN_TAPE or _is_in_grad():
-        return True
-    _pynative_executor.clear_res()  # an error in `ms.grad` has left it open
-    return False
-
-
-def _is_in_grad() -> bool:
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return any(frame.f_code.co_name == "after_grad" for stack in stacks for frame, _ in stack)
+    return bool(_pynative_executor.grad_flag())
 
 
 @contextmanager
 def recording(on: bool = True) -> Iterator[None]:
     """Turn the tape on or off for a block."""
-    flag, enabled = is_recording(), _pynative_executor.enable_grad()
+    flag, enabled = _pynative_executor.grad_flag(), _pynative_executor.enable_grad()
     _pynative_executor.set_grad_flag(on)
     _pynative_executor.set_enable_grad(True)
     try:
         yield
     finally:
-        is_recording()  # which ends what a failed `ms.grad` has left
         _pynative_executor.set_grad_flag(flag)
         _pynative_executor.set_enable_grad(enabled)
 

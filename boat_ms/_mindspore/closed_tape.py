@@ -14,9 +14,22 @@ from boat_ms.errors import BoatRuntimeError
 
 def gradients(function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of a number in the trainable Parameters that it reads."""
-    if releases.HAS_OPEN_TAPE:
-        return list(ms.grad(function, None, inputs)())
+    errors: list[BaseException] = []
 
+    def run() -> Tensor:
+        try:
+            return function()
+        except BaseException as error:  # passing through `grad`, it would leave the tape open
+            errors.append(error)
+            return Tensor(0.0)
+
+    grads = ms.grad(run, None, inputs)() if releases.HAS_OPEN_TAPE else _by_position(run, inputs)
+    if errors:
+        raise errors.pop()
+    return list(grads)
+
+
+def _by_position(function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     def run(*_: Tensor) -> Tensor:
         with capture.observing(_read_constants):
             return function()

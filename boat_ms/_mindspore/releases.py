@@ -21,7 +21,7 @@ jit_context, set_jit_context = contexts.jit_context, contexts.set_jit_context
 #: What the trace recorder's ``end_graph`` takes between the source lines and the results.
 END_GRAPH_OPTIONS = (ms.JitConfig().jit_config_dict,) if RELEASE >= (2, 7, 1) else ()
 
-#: Whether the eager tape can be driven outside ``ms.grad``, and ends when ``ms.grad`` fails.
+#: Whether the eager tape can be driven outside ``ms.grad``.
 HAS_OPEN_TAPE = RELEASE >= (2, 7, 1)
 run_backward: Any = _c_expression.run_backward if HAS_OPEN_TAPE else None
 #: Whether a Tensor that is not a Parameter has ``data``.
@@ -32,6 +32,10 @@ ALWAYS_ON_DEVICE = RELEASE >= (2, 7, 1)
 POINTER_HAS_OFFSET = RELEASE >= (2, 7, 1)
 #: Whether ``mint``'s views have CPU kernels. If not, `views` makes up for it.
 HAS_CPU_VIEWS = RELEASE >= (2, 7, 1)
+#: Whether ``nn.InstanceNorm2d`` and its like can be built.
+HAS_INSTANCE_NORM = RELEASE >= (2, 7, 1)
+#: Whether the CPU's bicubic kernel, on a shape that it has met before, uses the sizes of another.
+BICUBIC_IS_STALE = RELEASE < (2, 7, 1)
 #: Whether the tape can be told to copy what it saves. If not, `saved_values` makes up for it.
 HAS_SAVED_TENSOR_HOOKS = RELEASE >= (2, 8)
 #: Whether a draw moves ``mint``'s generator on, on the CPU.

@@ -69,7 +69,7 @@ def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
         if shared:
             entries[...] = value  # which costs far less than a kernel
             return
-        value = Tensor(np.array(value, entries.dtype, order="C")).reshape(parameter.shape)
+        value = Tensor(np.array(np.broadcast_to(value, entries.shape), entries.dtype, order="C"))
     make_contiguous(parameter)
     if parameter.dtype == ms.bfloat16:  # which the CPU's Assign does not take
         parameter.copy_(value)

@@ -23,7 +23,8 @@ BACKENDS = {
 #: Spellings that stock MindSpore has, or can run on the CPU, only from this release on.
 SINCE = {
     (2, 7, 1): r"MaskedFillScalar|\.to\(u|\.(sigmoid|sign|masked_scatter|index_fill|index_copy)_\("
-    r"|mint\.(t|narrow|split|unbind)\(|P\.(Split(Tensor|With)|Unstack)|meshgrid\(w, x\[",
+    r"|mint\.(t|narrow|split|unbind)\(|P\.(Split(Tensor|With)|Unstack)|meshgrid\(w, x\["
+    r"|9\), mode=.bicubic",
     (2, 8): r"GatherNdExt|cosine_embedding|1\.5, mode=.bilinear|P\.View\(|empty",
     (2, 9): r"LessScalar|DiagonalView",
     (2, 10): r"Vdot",

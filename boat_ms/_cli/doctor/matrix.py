@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from boat_ms._mindspore import releases
+
 _ROWS, _SEQUENCE, _IMAGE, _VOLUME = (3, 4), (2, 3, 4), (1, 2, 4, 4), (1, 2, 3, 3, 3)
 _WIDE = (2, 2, 16)
 
@@ -104,3 +106,5 @@ LAYERS = {
     "mint var": Layer("mint.var(x, 1)"),
     "mint baddbmm": Layer("mint.baddbmm(x[..., :3], x, x.swapaxes(1, 2))", _SEQUENCE),
 }
+if not releases.HAS_INSTANCE_NORM:
+    del LAYERS["InstanceNorm2d"]

@@ -37,22 +37,15 @@ def value_and_gradients(
     """The function's values, and the gradient of their weighted sum in each of its parameters."""
     free = [q for q in function.parameters if q.requires_grad]
     values: list[Tensor] = []
-    errors: list[BaseException] = []
 
     def run() -> Tensor:
-        try:
-            values.append(function.run(batch))
-        except BaseException as error:  # passing through `grad`, it would leave the tape open
-            errors.append(error)
-            return Tensor(0.0)
+        values.append(function.run(batch))
         return (values[0] if weights is None else values[0] * weights).reshape(-1).sum()
 
     with (box or Sandbox(key, function.batch_norm)).active(), _eager_mode():
         grads = closed_tape.gradients(run, free) if free else []
         if not free:
             run()
-    if errors:
-        raise errors.pop()
     found = dict(zip(map(id, free), grads, strict=True))
     listed = [found[id(q)] if id(q) in found else ops.zeros_like(q) for q in function.parameters]
     return ops.stop_gradient(values[0]), listed

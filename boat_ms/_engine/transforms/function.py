@@ -56,7 +56,8 @@ class Transformed:
             raise UnsupportedOperationError(
                 "A function from `boat_ms.func` was called while MindSpore takes an eager gradient "
                 '(in `mindspore.grad`, `record_grad` or mode="eager"), which cannot pass through '
-                "it. Take the outer gradient with `boat_ms.func` too."
+                "it. Take the outer gradient with `boat_ms.func` too. If an earlier "
+                "`mindspore.grad` failed, it has left its tape open: restart Python."
             )
         return (self._own or self._cached()).bind((args, kwargs), key)
 

@@ -26,6 +26,10 @@ from support.problems import Holder
 
 import boat_ms as boat
 from boat_ms._engine.backends import Executable
+from boat_ms._engine.frontend.batch import take_apart
+from boat_ms._engine.frontend.guards import Guard
+from boat_ms._engine.frontend.trace import UserFunction
+from boat_ms._engine.transforms.traces import TraceCache
 
 SCALE = 1.0
 
@@ -307,6 +311,24 @@ def test_a_loss_that_reads_what_no_guard_sees_is_traced_at_every_step(source, re
         change(2.0)
         assert_right(outer, scaled(2))
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore::boat_ms.PerformanceWarning")
+def test_every_shape_is_traced_again_in_case_a_guard_is_blind(monkeypatch):
+    read, change = closure()
+    weight, batches = Parameter([1.0]), [take_apart(np.ones(n, "f")) for n in range(1, 7)]
+    loss = UserFunction(
+        lambda x: (x * weight).sum() * (read() if len(x) == 6 else 1), (weight,), "f"
+    )
+    traces = TraceCache(loss, check=True)
+    for batch in batches:
+        traces.use(batch)
+    monkeypatch.setattr(Guard, "changed", lambda guard: [])
+    change(2.0)
+    with pytest.raises(boat.SelfCheckError, match="has frozen"):
+        for _ in range(200):  # in this order, the checks that they share all fall on the first
+            traces.use(batches[4])
+            traces.use(batches[5])
 
 
 @pytest.mark.filterwarnings("error::boat_ms.PerformanceWarning")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import mindspore as ms
 from mindspore import Tensor, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes
-from boat_ms._mindspore import layers
+from boat_ms._mindspore import layers, releases
+from boat_ms.errors import UnsupportedOperationError
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -38,6 +40,16 @@ def _instance_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state:
     mean = x.mean(axes := tuple(range(2, x.ndim)), True)
     inverse = ops.rsqrt(ops.square(x - mean).mean(axes, True) + op.epsilon)
     return (x - mean) * inverse * scale + shift, mean, inverse
+
+
+@substitutes(ops.ResizeBicubic)
+def _bicubic(box: Sandbox, original: Original, *args: Any) -> Any:
+    if releases.BICUBIC_IS_STALE and ms.get_context("device_target") == "CPU":
+        raise UnsupportedOperationError(
+            f"On MindSpore {ms.__version__}, the CPU's bicubic kernel can leave a part of its "
+            "result unwritten. Use `mint.nn.functional.interpolate`, or install 2.7.1 or later."
+        )
+    return original(*args)
 
 
 @substitutes(layers.Pad)

@@ -20,6 +20,8 @@ def mean(x: Node, axes: Axes = None, keep: bool = True) -> Node:
 def largest(x: Node, axes: Axes = None) -> Node:
     """The maximum over ``axes``, which stay with size one. Ties share the derivative."""
     long = tuple(axis for axis in axes_of(x, axes) if x.shape[axis] != 1)
+    if any(x.shape[axis] == 0 for axis in long):
+        raise ValueError("There is no maximum of no entries.")
     return make(MAX, (x,), (long,), with_size(x.shape, long, 1), x.dtype) if long else x
 
 

@@ -156,7 +156,8 @@ def test_adaptive_pooling(dice, rank, kind):
     ("rank", "mode"),
     [
         *((rank, mode) for rank in (1, 2, 3) for mode in ("nearest", "area") if rank > 1),
-        *[(1, "nearest"), (1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")],
+        *[(1, "nearest"), (1, "linear"), (2, "bilinear"), (3, "trilinear")],
+        pytest.param(2, "bicubic", marks=pytest.mark.since(2, 7, 1, "its kernel is refused")),
         (2, "nearest-exact"),
     ],
 )
