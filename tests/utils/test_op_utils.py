@@ -403,9 +403,9 @@ class TestSecondDerivatives:
         with pytest.raises(BoatRuntimeError, match="second derivative"):
             grad(lambda: inner(lambda: x * y * y, [y])[0] + x * y, [x if mixed else y])
 
+    @pytest.mark.since(2, 7, 1, "the error leaves ms.grad's tape open")
     def test_ms_grad_around_it_is_refused(self):
-        # The block closes the tape, which an error in ms.grad can leave open.
-        with pytest.raises(BoatRuntimeError, match="second derivative"), autograd.recording(False):
+        with pytest.raises(BoatRuntimeError, match="second derivative"):
             ms.grad(lambda x: grad_unused_zero(ops.square, [x])[0] * x)(tensor(2))
         assert ms.grad(ops.square)(tensor(2)).tolist() == [4]
 
