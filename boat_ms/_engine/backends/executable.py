@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.backends.base import Backend, Value, as_tensor
-from boat_ms._engine.ir import passes, precision
+from boat_ms._engine.ir import passes, piecewise, precision
 from boat_ms._engine.ir.graph import Program, inputs_of
 from boat_ms.errors import BoatValueError
 
@@ -23,7 +23,7 @@ class Executable:
         Executable.compilations += backend.compiled
         self.program, self.backend = program, backend
         outputs = passes.pruned(passes.decomposed(program.outputs, backend.supports))
-        outputs = precision.widened_late(outputs)
+        outputs = piecewise.unflattened(precision.widened_late(outputs))
         filled = tuple(node for node in outputs if node.size)
         needed = inputs_of(filled)
         self._used = [i for i, node in enumerate(program.inputs) if node in needed and node.size]

@@ -17,10 +17,11 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from boat_ms._engine.ir import passes
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, rebuild, rewrite
+from boat_ms._engine.ir.piecewise import by_pieces, scalar, source
 from boat_ms._engine.ir.primitives.contraction import CONTRACT, Labels
 from boat_ms._engine.ir.primitives.convolution import CONVOLUTIONS, triple
 from boat_ms._engine.ir.primitives.elementwise import ADD, MUL, STOP, SUB
-from boat_ms._engine.ir.primitives.structure import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
+from boat_ms._engine.ir.primitives.structure import CONCAT, RESHAPE, TRANSPOSE
 from boat_ms._engine.ir.vmap import TASK_MEAN, task_mean
 
 _SMALLEST = 1 << 16  # entries over all tasks; fewer stay in the cache, where copies are cheap
@@ -75,7 +76,7 @@ class _Factoring:
         if node not in self._sums:
             large = node.size * self._tasks >= _SMALLEST and node.dtype == FLOAT
             terms = self._read(node) if self._varies(node) and large else {}
-            own = [_source(term) for term in terms if self._varies(term)]
+            own = [source(term) for term in terms if self._varies(term)]
             thin = 0 < 2 * sum(arg.size for term in own for arg in term.args) <= node.size
             self._sums[node] = terms if thin and len(terms) <= _MOST_TERMS else None
         return self._sums[node]
@@ -89,8 +90,8 @@ class _Factoring:
             return _merged((rebuild(node, [term]), scale) for term, scale in terms.items())
         if node.op is MUL:
             for factor, rest in node.args, node.args[::-1]:
-                if (scalar := _scalar(factor)) is not None:
-                    return {t: scalar * scale for t, scale in (self._terms(rest) or {}).items()}
+                if (number := scalar(factor)) is not None:
+                    return {t: number * scale for t, scale in (self._terms(rest) or {}).items()}
         if node.op in (ADD, SUB):
             a, b = (self._terms(x) if self._varies(x) else {x: one} for x in node.args)
             if a and b:
@@ -102,9 +103,7 @@ class _Factoring:
         """Arithmetic on a flat vector, done for each parameter, so that none is formed unread."""
         for flat in node.args:
             if flat.op is CONCAT and flat.ndim == 1 and any(map(self._terms, flat.args)):
-                parts = zip(*(_cut(x, [a.size for a in flat.args]) for x in node.args), strict=True)
-                build = node.op.build or task_mean
-                return p.concat([self.improved(build(*part)) for part in parts])
+                return by_pieces(node, flat, self.improved)
         return node
 
     def _mean(self, term: Node, scale: Node) -> Node:
@@ -134,24 +133,6 @@ class _Factoring:
             if parts and cost < _work(first, second):
                 return _sum(parts)
         return node
-
-
-def _source(view: Node) -> Node:
-    while view.op in (RESHAPE, TRANSPOSE):
-        view = view.args[0]
-    return view
-
-
-def _scalar(node: Node) -> Node | None:
-    """The one number that fills the node, if that is how it is made."""
-    node = _source(node)
-    return p.reshape(node.args[0], ()) if node.op is BROADCAST and node.args[0].size == 1 else None
-
-
-def _cut(flat: Node, sizes: Sequence[int]) -> list[Node]:
-    if (scalar := _scalar(flat)) is None:
-        return p.split(flat, sizes)
-    return [p.broadcast(scalar, (size,)) for size in sizes]
 
 
 def _sum(parts: Iterable[Node]) -> Node:

@@ -8,12 +8,13 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, Op, fresh, make, rebuild, rewrite
 from boat_ms._engine.ir.primitives.contraction import CONTRACT
 
-#: The mean over tasks, which all tasks then share. On a shared value it does nothing.
-TASK_MEAN = Op("task_mean")
-
 
 def task_mean(x: Node) -> Node:
     return make(TASK_MEAN, (x,), (), x.shape, x.dtype)
+
+
+#: The mean over tasks, which all tasks then share. On a shared value it does nothing.
+TASK_MEAN = Op("task_mean", task_mean)
 
 
 def _mean(x: Node) -> Node:
