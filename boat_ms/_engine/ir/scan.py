@@ -22,6 +22,7 @@ from boat_ms._engine.ir.graph import (
     Op,
     Program,
     fresh,
+    inputs_of,
     item,
     make_multiple,
     ordered,
@@ -29,7 +30,8 @@ from boat_ms._engine.ir.graph import (
     placeholder,
     rewrite,
 )
-from boat_ms._engine.ir.primitives.elementwise import widens
+from boat_ms._engine.ir.primitives.contraction import CONTRACT
+from boat_ms._engine.ir.primitives.elementwise import ADD, widens
 from boat_ms._engine.ir.primitives.indexing import TAKE
 from boat_ms._engine.ir.primitives.structure import BROADCAST, RESHAPE, TRANSPOSE
 
@@ -40,6 +42,8 @@ Step = Callable[..., tuple[Nodes, Nodes]]
 
 #: How many entries a loop may keep of an earlier loop's products, rather than recompute them.
 RESIDUAL_BUDGET = 1 << 25
+#: How many times the size of its carry a loop may stack for the factors of one product.
+_FACTORS = 4
 _VIEWS = (CONSTANT, BROADCAST, RESHAPE, TRANSPOSE)
 
 
@@ -260,19 +264,43 @@ def _pullback(
     ]
     outputs = [loop.body.outputs[i] for i in (*of_carry, *stacked)]
     seeds = [fresh(x) for x in outputs]
-    back = Program((*loop.body.inputs, *seeds), tuple(autodiff.backward(outputs, seeds, wrt)))
-    sums, ends = len(of_constants), len(of_constants) + len(of_carry)
+    slopes = autodiff.backward(outputs, seeds, wrt)
+    shares, slopes = slopes[: len(of_constants)], slopes[len(of_constants) :]
+    # The history is kept anyway, so a few times as much does not change how memory grows.
+    room = _FACTORS * sum(x.size for x in inputs_of([*shares, *slopes]).intersection(formal[1]))
+    terms = list(dict.fromkeys(term for share in shares for term in _terms(share, room)))
+    thin, summed = ([x for x in terms if _is_thin(x, room) is flag] for flag in (True, False))
+    factors = [arg for x in thin for arg in x.args]
+    back = Program((*loop.body.inputs, *seeds), (*summed, *slopes, *factors))
+    sums, ends = len(summed), len(summed) + len(of_carry)
 
     def step(k: Node, *carry: Node) -> tuple[Nodes, Nodes]:
         read = [row(x, k) for x in (*history, *rows) if x is not None]
         found = back(*constants, *read, *carry[sums:], *(row(cotangents[i], k) for i in stacked))
         return [*map(p.add, carry[:sums], found), *found[sums:ends]], found[ends:]
 
-    first = [p.zeros_like(constants[i]) for i in of_constants]
+    first = [p.zeros_like(x) for x in summed]
     first += [cotangents[i] if i in cotangents else p.zeros_like(init[i]) for i in of_carry]
     last, by_row = scan(step, first, loop.length, reverse=not loop.reverse)
-    found = dict(zip(wrt, [*last, *by_row], strict=True))
+    totals, columns = dict(zip(summed, last, strict=False)), iter(by_row[len(of_rows) :])
+    for x in thin:
+        left, right, out = x.params
+        totals[x] = p.contract(next(columns), next(columns), (-1, *left), (-1, *right), out)
+    found = dict(zip(wrt, [*rewrite(shares, totals), *last[sums:], *by_row], strict=False))
     return [found.get(x) for x in loop.body.inputs]
+
+
+def _is_thin(node: Node, room: int) -> bool:
+    """Whether to sum this product over all iterations at once, as for a recurrent weight."""
+    return node.op is CONTRACT and sum(x.size for x in node.args) <= min(node.size, room)
+
+
+def _terms(share: Node, room: int) -> list[Node]:
+    """What an iteration's share of a gradient is linear in, with each thin product by itself."""
+    if share.op not in (ADD, RESHAPE, TRANSPOSE):
+        return [share]
+    terms = [term for arg in share.args for term in _terms(arg, room)]
+    return terms if any(_is_thin(term, room) for term in terms) else [share]
 
 
 def _rerun(loop: Loop, body: Program, constants: Nodes, init: Nodes, rows: Nodes) -> list[Node]:

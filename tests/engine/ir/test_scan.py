@@ -47,7 +47,24 @@ def late(loop):
     return p.total(c, keep=False)
 
 
-CASES = [recurrent, lambda loop: recurrent(loop, True), nested, late]
+def thin(loop):
+    """The weight's gradient is a sum of thin products, and of a term that is none."""
+    w = p.reshape(p.concat([W, p.sin(W), W * W, p.cos(W)]), (6, 6))
+
+    def step(k, h):
+        z = p.matmul(p.tanh(p.matmul(h, w)), p.transpose(w, (1, 0))) + p.narrow(w * w, 0, 0, 2)
+        return [p.sin(z / 3 + p.concat([row(XS, k)] * 2, 1))], []
+
+    return p.total(loop(step, [p.concat([H, H * H], 1)], 4)[0][0], keep=False)
+
+
+CASES = [recurrent, lambda loop: recurrent(loop, True), nested, late, thin]
+
+
+def test_a_recurrent_weight_s_gradient_is_one_product_after_the_loop():
+    slope = passes.pruned(autodiff.gradient(thin(scan), [W]))
+    wide = [x for x in passes.every_node(slope) if x.op is CONTRACT and x.shape == (6, 6)]
+    assert wide and all(x.args[0].shape[0] == 4 for x in wide)
 
 
 def sample(nodes, seed=0):

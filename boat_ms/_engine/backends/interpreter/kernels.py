@@ -41,10 +41,9 @@ def _elementwise(node: Node, dtype: np.dtype) -> Function:
         return function
 
     def run(*args: Any) -> Any:
-        if len(args) > count:
-            return function(*args)
         like = next(x for x in args if x.shape == node.shape)
-        return function(*args, memory.empty_like(like, dtype))
+        out = args[count] if len(args) > count else memory.empty_like(like, dtype)
+        return function(*(memory.in_long_rows(x, like) for x in args[:count]), out)
 
     return run
 

@@ -16,6 +16,8 @@ import numpy as np
 
 #: Fewer entries than this are left to the allocator.
 LARGE = 1 << 15
+#: Over fewer entries than this, a pass of NumPy's inner loop costs more to start than to run.
+_ROW = 128
 
 
 class _Pool(threading.local):
@@ -84,3 +86,16 @@ def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     result = empty_like(x, dtype)
     result[...] = x
     return result
+
+
+def in_long_rows(x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """A value for each channel, repeated so that NumPy's inner loop over ``like`` is a long one."""
+    if not 1 < x.size < _ROW or x.ndim != like.ndim:
+        return x
+    axes = order(like)
+    long = [axis for axis in axes if like.shape[axis] > 1]
+    if len(long) < 3 or like.shape[long[-1]] != x.size or x.shape[long[-1]] == 1:
+        return x
+    shape = [like.shape[axis] if axis in long[-2:] else 1 for axis in range(x.ndim)]
+    spread = np.broadcast_to(x, shape).transpose(axes)
+    return np.ascontiguousarray(spread).transpose(inverse(axes))

@@ -1,4 +1,4 @@
-"""Contractions and sums as BLAS products, on the operands as they lie in memory."""
+"""Contractions as BLAS products, and sums, on the operands as they lie in memory."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 from boat_ms._engine.backends.interpreter import memory
 from boat_ms._engine.ir.graph import FLOAT, HALVES, Node
 
-#: NumPy adds up fewer entries than this faster than BLAS starts.
-_SUMMED_BY_BLAS = 4096
+#: A sum of fewer entries is not worth laying out in long rows.
+_LONG_SUM = 4096
 
 
 def wide(dtype: np.dtype) -> np.dtype:
@@ -78,7 +78,7 @@ def contract(node: Node, dtype: np.dtype) -> Callable[..., Any]:
 
 def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
     (axes,), inner = node.params, wide(dtype)
-    if dtype.char not in "fd" or node.args[0].size < _SUMMED_BY_BLAS:
+    if dtype.char not in "fd" or node.args[0].size < _LONG_SUM:
         return lambda x: np.add.reduce(x, axes, inner, None, True).astype(dtype, copy=False)
 
     def run(x: np.ndarray) -> np.ndarray:
@@ -96,8 +96,10 @@ def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
 
 
 def _middle_sum(x: np.ndarray) -> np.ndarray:
+    """Not by BLAS, whose other threads would have to fetch the entries from this core's cache."""
     before, n, after = x.shape
     if after == 1 and n > 1024:
         return x.sum(1)  # pairwise, so that rounding does not build up
-    ones = np.ones(n, x.dtype)
-    return x.reshape(before, n) @ ones if after == 1 else ones @ x
+    if (fold := math.gcd(n, 1024 >> after.bit_length() or 1)) > 1 and n > fold and after > 1:
+        x = np.einsum("abc->ac", x.reshape(before, -1, fold * after)).reshape(before, fold, after)
+    return np.einsum("abc->ac", x)

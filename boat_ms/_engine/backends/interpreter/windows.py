@@ -14,7 +14,7 @@ from boat_ms._engine.ir.graph import INDEX
 from boat_ms._engine.ir.primitives.windows import Window
 
 #: The entries in a block of patches.
-_BLOCK = 1 << 18
+_BLOCK = 1 << 20
 
 
 def _frame(like: np.ndarray, window: Window, fill: float) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +83,7 @@ def conv(window: Window, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         for tap, weight in zip(taps, weights[1:], strict=True):
             y += np.multiply(tap, weight, memory.empty(y.shape, y.dtype))
         return np.moveaxis(_groups_last(y), -1, 2)
-    windows, matrix = _read(x, window), _dense(w, math.prod(w.shape[2:])).swapaxes(1, 2)
+    windows, matrix = _read(x, window), _dense(np.moveaxis(w, 1, -1), w.shape[1])
     y = memory.empty((*x.shape[:2], *window.out, w.shape[1]), x.dtype)
     for block in _blocks(windows):
         target = y[block].reshape(len(y), -1, y.shape[-1])
@@ -124,9 +124,10 @@ def conv_weight(window: Window, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         w = np.stack([ones @ np.multiply(t, y, product).reshape(-1, len(x)) for t in taps], 1)
     else:
         windows, columns = _read(x, window), math.prod(shape[2:])
-        w = np.zeros((*shape[:2], columns), x.dtype)
+        w = np.zeros((len(x), columns, shape[1]), x.dtype)
         for block in _blocks(windows):
-            w += _dense(y[block], shape[1]).swapaxes(1, 2) @ _dense(windows[block], columns)
+            w += _dense(windows[block], columns).swapaxes(1, 2) @ _dense(y[block], shape[1])
+        w = w.swapaxes(1, 2)
     return np.moveaxis(w.reshape(shape), -1, 2)
 
 

@@ -55,8 +55,8 @@ def elsewhere(f: UserFunction, random: np.random.Generator) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for q in f.parameters:  # one at a time, so that only the old values are held
             if q.size:
-                stack.callback(storage.write, q, as_tensor(old := np.array(q.asnumpy())))
-                storage.write(q, as_tensor(nearby(old, random, fill=True)))
+                stack.callback(storage.write, q, old := np.array(as_numpy(q)))
+                storage.write(q, nearby(old, random, fill=True))
         yield
 
 
