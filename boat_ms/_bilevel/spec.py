@@ -13,6 +13,7 @@ from boat_ms._bilevel import learned
 from boat_ms._bilevel.loss import Key, Loss
 from boat_ms._bilevel.objectives import Compiled, Hook, OfOuter
 from boat_ms._bilevel.updates import LiveUpdates, tabled
+from boat_ms._engine import backends
 from boat_ms._engine.frontend.batch import take_apart
 from boat_ms._engine.transforms import lazy, loops
 from boat_ms._engine.transforms.lazy import Array
@@ -60,6 +61,8 @@ class LevelSpec:
                     f"The inner {name} must be a function, not {getattr(self, name)!r}."
                 )
         self.require_plain_descent()
+        if self.mode == "compiled":
+            backends.warm_up()
 
     def require_plain_descent(self) -> None:
         rule = self.optimizer.rule

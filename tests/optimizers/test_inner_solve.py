@@ -132,6 +132,17 @@ class TestBatchNorm:
         assert_close(norm.moving_mean.asnumpy(), 0.19 * seen.mean(0))
         assert_close(norm.moving_variance.asnumpy(), 0.81 + 0.19 * seen.var(0, ddof=1))
 
+    @pytest.mark.parametrize("mode", ["compiled", "eager"])
+    @pytest.mark.parametrize("shape", [(4, 3, 2, 1), (1, 3, 1, 1)])
+    def test_statistics_of_images(self, mode, shape):
+        norm, images = nn.BatchNorm2d(3, momentum=0.5).set_train(), np.resize(DATA, shape)
+        sgd = nn.SGD(norm.trainable_params())
+        inner = boat.InnerOptimizer(norm, lambda x, _, m: m(x).sum(), sgd, steps=1, mode=mode)
+        inner.backward_step(images)
+        variance = images.var((0, 2, 3), ddof=int(len(images) > 1))
+        assert_close(norm.moving_mean.asnumpy(), images.mean((0, 2, 3)) / 2)
+        assert_close(norm.moving_variance.asnumpy(), (1 + variance) / 2)
+
     def test_nothing_else_moves_them(self):
         norm = nn.BatchNorm1d(3)
         outer = network(norm)

@@ -30,6 +30,16 @@ def _batch_norm(call: Call, x: Node, *args: Any) -> Node:
     return (x - mean) * (scale / p.sqrt(variance + epsilon)) + shift
 
 
+@lowers("BatchMoments")
+def _moments(x: Node, channel: int) -> list[Node]:
+    """No stock operation: the mean and unbiased variance that BatchNorm's kernel found."""
+    x = x if x.dtype.itemsize > 4 else p.cast(x, FLOAT)
+    axes, count = [a for a in range(x.ndim) if a != channel], x.size // x.shape[channel]
+    centred = x - (mean := p.mean(x, axes))
+    variance = p.mean(centred * centred, axes) * (count / max(count - 1, 1))
+    return [p.reshape(moment, (-1,)) for moment in (mean, variance)]
+
+
 @lowers("LayerNorm")
 def _layer_norm(call: Call, x: Node, scale: Node, shift: Node, *options: Any) -> Node:
     first, _, epsilon = options

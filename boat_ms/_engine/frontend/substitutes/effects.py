@@ -18,36 +18,41 @@ def _now(box: Sandbox, statistic: Any) -> Any:
     return box.statistics.get(id(statistic), (statistic, statistic))[1]
 
 
-def _track(box: Sandbox, x: Tensor, channel: int, running: Any, momentum: Any) -> None:
+def _track(box: Sandbox, running: Any, moments: Any, momentum: Any) -> None:
     """Note the running mean and variance that a real step would leave."""
-    axes, count = tuple(a for a in range(x.ndim) if a != channel), x.size // x.shape[channel]
-    centre = x.mean(axes, True)
-    spread = ops.square(x - centre).mean(axes, True) * (count / max(count - 1, 1))
-    for statistic, seen in zip(running, (centre, spread), strict=True):
+    for statistic, seen in zip(running, moments, strict=True):
         if isinstance(statistic, Parameter):
             old = _now(box, statistic)
-            new = old + (seen.reshape(old.shape) - old) * momentum
-            box.statistics[id(statistic)] = (statistic, new)
+            box.statistics[id(statistic)] = (statistic, old + (seen - old) * momentum)
 
 
 @substitutes(ops.BatchNorm)
 def _batch_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state: Any) -> Any:
     scale, shift, mean, variance = state
     training = {"running": op.is_training, "batch": True, "frozen": False}[box.batch_norm]
-    channels_last = op.data_format not in (0, "NCHW")
-    kernel = ops.BatchNorm(training, op.epsilon, op.momentum, "NHWC" if channels_last else "NCHW")
+    layout = "NCHW" if op.data_format in (0, "NCHW") else "NHWC"
     if not training:
-        stored = (_now(box, s) for s in (mean, variance))
-        return original(kernel, x, scale, shift, *stored)
+        kernel = ops.BatchNorm(False, op.epsilon, op.momentum, layout)
+        return original(kernel, x, scale, shift, *(_now(box, s) for s in (mean, variance)))
+    results, moments = _by_batch(box, original, op.epsilon, layout, x, scale, shift)
     if box.batch_norm == "running":
-        _track(box, x, x.ndim - 1 if channels_last else 1, (mean, variance), op.momentum)
-    return _by_batch(original, kernel, x, scale, shift)
+        _track(box, (mean, variance), moments, op.momentum)
+    return results
 
 
-def _by_batch(run: Original, kernel: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
-    # The kernel writes to the statistics that it is given, so it gets spare ones.
-    spares = (Parameter(ops.ones(scale.shape, scale.dtype), name) for name in ("mean", "variance"))
-    return run(kernel, x, scale, shift, *spares)
+def _by_batch(
+    box: Sandbox, run: Original, epsilon: float, layout: str, x: Tensor, *affine: Tensor
+) -> tuple[Any, tuple[Tensor, ...]]:
+    """The kernel's results, and the batch's mean and unbiased variance."""
+    # With a momentum of one, the kernel writes those to the statistics that it is given.
+    spares = [Parameter(ops.zeros_like(affine[0]), name) for name in ("mean", "variance")]
+    results = run(ops.BatchNorm(True, epsilon, 1.0, layout), x, *affine, *spares)
+    with box.paused():
+        moments = tuple(ops.stop_gradient(spare * 1) for spare in spares)
+        if x.size == spares[1].size:  # the kernel has divided by zero
+            moments = moments[0], ops.zeros_like(moments[0])
+    box.report("BatchMoments", None, (x, 1 if layout == "NCHW" else x.ndim - 1), moments)
+    return results, moments
 
 
 @substitutes(*dispatch.primitives("BatchNormExt"), missing=True)
@@ -67,10 +72,10 @@ def _mint_batch_norm(
     ones, zeros = (fill((x.shape[1],), ms.float32) for fill in (ops.ones, ops.zeros))
     affine = ones if weight is None else weight, zeros if bias is None else bias
     image = x if x.ndim in (2, 4) else x.reshape(*x.shape[:2], -1, 1)
-    if training and box.batch_norm == "running":
-        _track(box, x, 1, (mean, variance), momentum)
     if mean is None or box.batch_norm == "batch" or (training and box.batch_norm == "running"):
-        out, *rest = _by_batch(_STOCK, ops.BatchNorm(True, epsilon), image, *affine)
+        (out, *rest), moments = _by_batch(box, _STOCK, epsilon, "NCHW", image, *affine)
+        if training and box.batch_norm == "running":
+            _track(box, (mean, variance), moments, momentum)
     else:
         out, *rest = ops.BatchNorm(False, epsilon)(image, *affine, mean, variance)
     while box.outside and box.statistics:
