@@ -17,13 +17,15 @@ _VIEWS: dict[int, tuple[Any, np.ndarray, Any]] = {}
 
 def address(tensor: Tensor) -> int:
     """The same number for Tensors that share memory; 0 for one that has none."""
-    if not (releases.ALWAYS_ON_DEVICE or _is_on_device(tensor)):
-        return 0
+    start = _pointer(tensor) if tensor.size else 0
+    offset = tensor.storage_offset() if start and releases.POINTER_HAS_OFFSET else 0
+    return int(start - offset * tensor.itemsize)
+
+
+def _pointer(tensor: Tensor) -> int:
     try:
         # Not `untyped_storage()`, which before 2.10 still gives the old memory after `set_data`.
-        start = int(tensor._data_ptr()) if tensor.size else 0
-        offset = tensor.storage_offset() if start and releases.POINTER_HAS_OFFSET else 0
-        return int(start - offset * tensor.itemsize)
+        return tensor._data_ptr() if releases.ALWAYS_ON_DEVICE or _is_on_device(tensor) else 0
     except RuntimeError:  # a lazy constant, not yet filled in
         return 0
 
@@ -53,7 +55,7 @@ def view(tensor: Tensor) -> np.ndarray:
 def _entries(parameter: Tensor) -> tuple[np.ndarray, bool]:
     """Its values, and whether they are its own memory rather than a copy."""
     compiler.synchronize()
-    place = address(parameter), parameter.shape, parameter.dtype, parameter.is_contiguous()
+    place = _pointer(parameter), parameter._shape, parameter._dtype, parameter.is_contiguous()
     if (known := _VIEWS.get(key := id(parameter))) and known[0] == place:
         return known[1], True
     array = dtypes.array(parameter)

@@ -160,7 +160,7 @@ def _summary(names: list[tuple[int, str]], table: np.ndarray) -> Figures:
     if len(table) == 1:
         return dict(zip(names, table[0].tolist(), strict=True))
     with np.errstate(all="ignore"):
-        worst, means = table.max(axis=0).tolist(), table.mean(axis=0).tolist()
+        worst, means = table.max(axis=0).tolist(), (table.sum(axis=0) / len(table)).tolist()
     return {key: (worst if key[1] in _WORST else means)[i] for i, key in enumerate(names)}
 
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+#: What `signal` wraps. Its search for each handler among the enums is a tenth of a small step.
+_raw: Any = importlib.import_module("_signal")
 
 
 class _Fit(threading.local):
@@ -33,7 +37,7 @@ def _after_fork() -> None:
 def _in_child() -> None:
     """Give a forked process the user's handlers. With ours, its pool could not terminate it."""
     for number, handler in reversed(_replaced):
-        signal.signal(number, handler)
+        _raw.signal(number, handler)
     _fit.noting = False
     _after_fork()
 
@@ -46,28 +50,28 @@ if hasattr(os, "register_at_fork"):
 def _handling(number: int, handler: Any) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
     # None: a handler that Python did not install, and so could not put back.
-    if not main or signal.getsignal(number) in (None, signal.SIG_IGN):
+    if not main or _raw.getsignal(number) in (None, signal.SIG_IGN):
         yield
         return
-    _replaced.append((number, signal.signal(number, handler)))
+    _replaced.append((number, _raw.signal(number, handler)))
     try:
         yield
     finally:
-        signal.signal(*_replaced.pop())
+        _raw.signal(*_replaced.pop())
 
 
 def _as_ctrl_c(number: int, frame: Any) -> None:
-    handler = signal.getsignal(signal.SIGINT)
+    handler = _raw.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
 
 @contextlib.contextmanager
 def survivable() -> Iterator[None]:
     """Keep Ctrl-C from ending the process: a graph takes SIGINT over, and sends SIGTERM for it."""
-    if _fit.noting or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+    if _fit.noting or _raw.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    own = signal.getsignal(signal.SIGINT)  # to be put back, which MindSpore does not do
+    own = _raw.getsignal(signal.SIGINT)  # to be put back, which MindSpore does not do
     with _handling(signal.SIGTERM, _as_ctrl_c), _handling(signal.SIGINT, own):
         yield
 
@@ -104,7 +108,7 @@ def noted() -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_handling(signal.SIGINT, handler))
         # Each run of a MindSpore graph takes SIGINT over, and turns it into SIGTERM.
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        if _raw.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.enter_context(_handling(signal.SIGTERM, handler))
         stack.callback(setattr, _fit, "noting", _fit.noting)
         _fit.noting = True
