@@ -29,11 +29,14 @@ def _sizes() -> tuple[int, int]:
 _settled = _sizes()[1]
 
 
-def trim() -> None:
-    """Take the idle memory as Tensors, drop their pages, and let them go."""
+def trim(wanted: int = 0) -> None:
+    """Take the idle memory as Tensors, drop their pages, and let them go.
+
+    That is done if the process has grown much, or is about to by ``wanted`` bytes.
+    """
     global _settled
     virtual, resident = _sizes()
-    if resident < _settled + _WORTH or ms.get_context("device_target") != "CPU":
+    if max(resident - _settled, wanted) < _WORTH or ms.get_context("device_target") != "CPU":
         return
     held: list[np.ndarray] = []
     advise = ctypes.CDLL(None).madvise

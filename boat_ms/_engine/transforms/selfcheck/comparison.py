@@ -13,6 +13,7 @@ from boat_ms._engine.backends import Backend, Executable, Value, as_numpy
 from boat_ms._engine.ir import passes
 from boat_ms._engine.ir.digest import digest
 from boat_ms._engine.ir.graph import Node, Program
+from boat_ms._mindspore import pool
 from boat_ms._support import cache
 
 Arrays = Sequence[np.ndarray]
@@ -25,6 +26,7 @@ _BLOCK = 1 << 16
 
 def run(program: Program, args: Sequence[Value], backend: Backend | None = None) -> Arrays:
     """One run, by default on the backend that starts soonest."""
+    pool.trim(sum(x.size * x.dtype.itemsize for x in program.outputs))
     results = Executable(program, backend or backends.default(compiled=False)).run(args)
     return list(map(as_numpy, results))
 

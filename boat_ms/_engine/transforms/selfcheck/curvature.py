@@ -12,6 +12,7 @@ from boat_ms._engine.backends.interpreter.backend import Interpreter
 from boat_ms._engine.frontend.foreign import REMEDIES
 from boat_ms._engine.frontend.trace import Trace, UserFunction
 from boat_ms._engine.ir import autodiff, foreign, passes
+from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder
 from boat_ms._engine.ir.root import ROOT
 from boat_ms._engine.transforms.selfcheck import points
@@ -47,7 +48,8 @@ def second_order(
     args = points.arguments(f, trace, points.other_data(trace, data, random))
     # Zeros hide a wrong rule, and give the direction no scale.
     for i, q in enumerate(f.parameters):
-        args[i] = q if q.asnumpy().all() else points.nearby(q, random, fill=True)
+        dense = np.count_nonzero(q.asnumpy()) >= 0.999 * q.size
+        args[i] = q if dense else points.nearby(q, random, fill=True)
     wrong = wrong_product(graph.program([graph.output]), args, along, graph.parameters)
     if wrong is not None:
         raise SelfCheckError(
@@ -70,25 +72,35 @@ def wrong_product(
 ) -> int | None:
     """The place in ``wrt`` of the most wrong part of a Hessian product, if any is wrong."""
     (output,), step = function.outputs, placeholder("step", ())
-    direction = [placeholder(("direction", i), *node.kind) for i, node in enumerate(along)]
+    tiles = [placeholder(("tile", i), (min(x.size, points.PERIOD),)) for i, x in enumerate(along)]
+    direction = list(map(_direction, along, tiles))
     products = autodiff.backward(autodiff.gradient(output, along), direction, wrt)
-    inputs = (*function.inputs, *direction, step)
+    inputs = (*function.inputs, *tiles, step)
     claim = Program(inputs, (*products, *autodiff.gradient(output, wrt)))
     if (record := Record(claim, "differences")).exists():
         return None
     moved = {node: node + step * d for node, d in zip(along, direction, strict=True)}
     # Pinned before it is differentiated, so that a rule that drops a term is not pinned with it.
     slopes = Program(inputs, tuple(autodiff.gradient(autodiff.pinned([output], moved)[0], wrt)))
-    values, random = dict(zip(function.inputs, args, strict=True)), np.random.default_rng(1)
-    args = [*args, *(points.direction(values[node], random) for node in along)]
+    random = np.random.default_rng(1)
+    args = [*args, *(points.uniform(tile.shape, random) - 0.5 for tile in tiles)]
     best = np.full(len(wrt), np.inf)
-    # Most graphs pass one cheap difference. For the rest, float64 leaves no doubt.
-    for backend, sizes in (None, [1e-3]), (Interpreter(float64=True), [1e-5, 1e-7, 1e-3]):
+    # Most graphs pass a cheap difference. For the rest, float64 leaves no doubt.
+    for backend, sizes in (None, [1e-3, 1e-2]), (Interpreter(float64=True), [1e-5, 1e-7, 1e-3]):
         for gaps in _gaps(claim, slopes, args, backend, sizes):
             if not ((best := np.minimum(best, gaps)) > 0).any():
                 record.make()
                 return None
     return int(np.argmax(best))
+
+
+def _direction(value: Node, tile: Node) -> Node:
+    """As `points.direction`, but in the graph, where it is held only while it is needed."""
+    repeated = p.broadcast(tile, (-(-value.size // max(tile.size, 1)), tile.size))
+    factors = p.reshape(
+        p.narrow(p.reshape(repeated, (repeated.size,)), 0, 0, value.size), value.shape
+    )
+    return p.stop_gradient(value) * p.cast(factors, value.dtype)
 
 
 def _gaps(

@@ -16,11 +16,12 @@ from boat_ms._engine.ir.graph import is_float
 from boat_ms._mindspore import storage
 
 KEY = (0,)
+PERIOD = 65521
 
 
 def uniform(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     """Numbers in [0, 1). A long array repeats them with an odd period, which is much faster."""
-    return np.resize(random.random(min(math.prod(shape), 65521), np.float32), shape)
+    return np.resize(random.random(min(math.prod(shape), PERIOD), np.float32), shape)
 
 
 def nearby(
