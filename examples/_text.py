@@ -36,14 +36,14 @@ def pretrained(args, kind):
     return model, lambda texts: tokenizer(list(texts))["input_ids"]
 
 
-def clinc150(args, split):
+def clinc150(args, split, toy_texts=100):
     """The texts and their domains. Under --quick, each domain prefers six words of its own."""
     if not args.quick:
         data = datasets.load_clinc150(args.data, split=split)
         return data.texts, data.domains, data.domain_names
     rng = np.random.default_rng(list(split.encode()))
-    domains = np.arange(1000, dtype=np.int32) // 100
-    own = 1 + 6 * domains[:, None] + rng.integers(6, size=(1000, 8))
+    domains = np.arange(10 * toy_texts, dtype=np.int32) // toy_texts
+    own = 1 + 6 * domains[:, None] + rng.integers(6, size=(len(domains), 8))
     words = np.where(rng.random(own.shape) < 0.8, own, rng.integers(1, TOY_WORDS, own.shape))
     texts = [" ".join(map(str, row[: rng.integers(4, 9)])) for row in words]
     return np.array(texts, object), domains, tuple(f"domain {i}" for i in range(10))

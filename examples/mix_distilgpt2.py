@@ -47,7 +47,7 @@ def build(args):
 
 def rows_by_domain(args, split, tokenize, rng):
     """Each domain's texts, shuffled, one to a line, and cut into rows that need no padding."""
-    texts, domains, names = _text.clinc150(args, split)
+    texts, domains, names = _text.clinc150(args, split, toy_texts=2500)
     (newline,), found = [[0]] if args.quick else tokenize(["\n"]), {}
     for number, name in enumerate(names):
         lines = tokenize(rng.permutation(texts[domains == number]))
@@ -85,15 +85,15 @@ def judge(model, rows):
 def main(argv=None):
     parser = _common.parser(__doc__, "mix_distilgpt2")
     _text.add_options(parser, "distilbert/distilgpt2")
-    parser.add_argument("--steps", type=_common.positive, default=250, help="training steps")
-    parser.add_argument("--batch", type=_common.positive, default=20, help="rows, from 11")
+    parser.add_argument("--steps", type=_common.positive, default=120, help="training steps")
+    parser.add_argument("--batch", type=_common.positive, default=36, help="rows, from 11")
     args = _common.start(parser, argv)
     (model, tokenize), rng = build(args), np.random.default_rng(args.seed)
     start = [parameter * 1 for parameter in model.trainable_params()]
 
     # The mixer's target is taken out of the training texts, so that no source has it.
     rows = rows_by_domain(args, "train", tokenize, rng)
-    held = 30 if args.quick else 300
+    held = 300
     target = target_of(rows, held / max(TARGET.values()))
     sources = {name: part[held:] for name, part in rows.items()}
     tokens = np.concatenate(list(sources.values()))
@@ -102,7 +102,7 @@ def main(argv=None):
     test = target_of(rows_by_domain(args, split, tokenize, np.random.default_rng(0)), held)
 
     def adam():
-        rates = _common.cosine(0.05 if args.quick else 0.01, args.steps)
+        rates = _common.cosine(0.05 if args.quick else 0.005, args.steps)
         return nn.Adam(model.trainable_params(), rates)
 
     test_loss = judge(model, test)

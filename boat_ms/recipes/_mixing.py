@@ -22,6 +22,9 @@ from boat_ms.recipes._base import Recipe, refuse
 from boat_ms.recipes._batches import Batches
 from boat_ms.recipes._supervised import Criterion, adam, each_loss, holder, mean_loss, trainable
 
+#: However many of its multiples are taken, they lie nearly evenly modulo one.
+_GOLDEN = (5**0.5 - 1) / 2
+
 
 def _arrays(data: Any, name: str) -> list[np.ndarray]:
     if not isinstance(data, tuple | list) or len(data) < 2 or not all(map(is_data, data)):
@@ -65,7 +68,8 @@ class _Stratified(Reshuffled):
         seed: int,
     ) -> None:
         self._sources, self._weights, self._size, self._seed = sources, weights, size, seed
-        self._drawn = 0
+        rng = np.random.default_rng(seed)
+        self._orders, self._drawn = [rng.permutation(len(arrays[0])) for arrays in sources], 0
 
     def rewind(self) -> None:
         self._drawn = 0
@@ -86,8 +90,11 @@ class _Stratified(Reshuffled):
         chosen = np.searchsorted(np.cumsum(self._weights())[:-1], points)
         counts = 1 + np.bincount(chosen, minlength=count)
         parts = []
-        for arrays, n in zip(self._sources, counts, strict=True):
-            rows = rng.choice(len(arrays[0]), n, replace=n > len(arrays[0]))
+        for arrays, order, n in zip(self._sources, self._orders, counts, strict=True):
+            # Readers that start far apart each move on by one, so that a sample returns late. A
+            # source whose samples are repeated early would seem to be used up.
+            starts = (np.arange(n) * _GOLDEN % 1 * len(order)).astype(int)
+            rows = order[(starts + self._drawn) % len(order)]
             parts.append([array[rows] for array in arrays])
         shares = np.repeat(np.diag(self._size / counts), counts, axis=0).astype(np.float32)
         return (*map(np.concatenate, zip(*parts, strict=True)), shares)

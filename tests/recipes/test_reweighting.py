@@ -148,6 +148,22 @@ class TestDataMixer:
         mixer.fit(steps=300, progress=False)
         assert mixer.weights() == pytest.approx({0: 0.6, 1: 0.4, 2: 0}, abs=0.02)
 
+    def test_no_sample_returns_in_the_first_third_of_an_epoch(self):
+        seen, rows = [], np.arange(600.0)[:, None]
+        sources = [(rows[:300], rows[:300]), (rows[300:], rows[300:])]
+
+        class Log(boat.callbacks.Callback):
+            def call(self, optimizer, **kwargs):
+                seen.extend(optimizer.batch[0][0].ravel())
+
+        model = nn.Dense(1, 1)
+        frozen = nn.SGD(model.trainable_params(), 1e-12)
+        options = {"batch_size": 10, "inner_optimizer": frozen, "outer_lr": 1e-9}
+        recipes.DataMixer(model, sources, sources[0], callbacks=[Log()], **options).fit(
+            steps=20, progress=False
+        )
+        assert len(set(seen)) == len(seen) == 200
+
     def test_it_resumes_exactly(self, tmp_path):
         whole, resumed = (build(recipes.DataMixer, SOURCES, TRUSTED, batch_size=12) for _ in "ab")
         whole.fit(steps=4, progress=False)
