@@ -10,7 +10,8 @@ from boat_ms._engine.ir.graph import Node
 from boat_ms._engine.ir.primitives.elementwise import KERNELS
 from boat_ms._engine.ir.primitives.structure import BROADCAST, CONCAT, RESHAPE, SUM, TRANSPOSE
 
-_SMALLEST = 1 << 20  # entries; for fewer, the copies cost less than the further kernels
+#: Entries in all, and in the mean piece. For fewer, the copies cost less than the further kernels.
+_SMALLEST, _PIECE = 1 << 20, 1 << 12
 _DEEPEST = 8  # operations that each piece repeats, rather than read their flat result
 
 
@@ -28,7 +29,8 @@ def unflattened(outputs: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _is_large(node: Node) -> bool:
-    return node.op is CONCAT and node.ndim == 1 and node.size >= _SMALLEST
+    flat = node.op is CONCAT and node.ndim == 1
+    return flat and node.size >= max(_SMALLEST, _PIECE * len(node.args))
 
 
 def by_pieces(node: Node, flat: Node, then: Callable[[Node], Node] = lambda piece: piece) -> Node:

@@ -11,6 +11,7 @@ from boat_ms._engine.ir.graph import Program, placeholder
 @pytest.mark.parametrize("seed", range(3))
 def test_a_step_on_a_flat_vector_never_forms_it(seed, compiled, monkeypatch):
     monkeypatch.setattr(piecewise, "_SMALLEST", 1)
+    monkeypatch.setattr(piecewise, "_PIECE", 1)
     random = np.random.default_rng(seed)
     sizes = random.integers(1, 9, 4).tolist()
     shapes = [*((n,) for n in sizes), *((n,) for n in sizes[::-1]), (sum(sizes),), ()]
