@@ -14,9 +14,13 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node
 
 
-def normalized(x: Node, axes: Iterable[int], epsilon: float, centre: bool = True) -> Node:
+def _widened(x: Node) -> Node:
     """In single precision at least, as half precision would overflow in the squares."""
-    return p.normalize(x if x.dtype.itemsize > 4 else p.cast(x, FLOAT), axes, epsilon, centre)
+    return x if x.dtype.itemsize > 4 else p.cast(x, FLOAT)
+
+
+def normalized(x: Node, axes: Iterable[int], epsilon: float, centre: bool = True) -> Node:
+    return p.normalize(_widened(x), axes, epsilon, centre)
 
 
 @lowers("BatchNorm")
@@ -33,7 +37,7 @@ def _batch_norm(call: Call, x: Node, *args: Any) -> Node:
 @lowers("BatchMoments")
 def _moments(x: Node, channel: int) -> list[Node]:
     """No stock operation: the mean and unbiased variance that BatchNorm's kernel found."""
-    x = x if x.dtype.itemsize > 4 else p.cast(x, FLOAT)
+    x = _widened(x)
     axes, count = [a for a in range(x.ndim) if a != channel], x.size // x.shape[channel]
     centred = x - (mean := p.mean(x, axes))
     variance = p.mean(centred * centred, axes) * (count / max(count - 1, 1))

@@ -18,8 +18,13 @@ def _now(box: Sandbox, statistic: Any) -> Any:
     return box.statistics.get(id(statistic), (statistic, statistic))[1]
 
 
-def _track(box: Sandbox, running: Any, moments: Any, momentum: Any) -> None:
+def _track(box: Sandbox, x: Tensor, channel: int, spares: Any, running: Any, momentum: Any) -> None:
     """Note the running mean and variance that a real step would leave."""
+    with box.paused():
+        moments = tuple(ops.stop_gradient(spare * 1) for spare in spares)
+        if x.size == x.shape[channel]:  # the kernel has divided by zero
+            moments = moments[0], ops.zeros_like(moments[0])
+    box.report("BatchMoments", None, (x, channel), moments)
     for statistic, seen in zip(running, moments, strict=True):
         if isinstance(statistic, Parameter):
             old = _now(box, statistic)
@@ -34,25 +39,19 @@ def _batch_norm(box: Sandbox, original: Original, op: Any, x: Tensor, *state: An
     if not training:
         kernel = ops.BatchNorm(False, op.epsilon, op.momentum, layout)
         return original(kernel, x, scale, shift, *(_now(box, s) for s in (mean, variance)))
-    results, moments = _by_batch(box, original, op.epsilon, layout, x, scale, shift)
+    results, spares = _by_batch(original, op.epsilon, layout, x, scale, shift)
     if box.batch_norm == "running":
-        _track(box, (mean, variance), moments, op.momentum)
+        _track(box, x, 1 if layout == "NCHW" else x.ndim - 1, spares, (mean, variance), op.momentum)
     return results
 
 
 def _by_batch(
-    box: Sandbox, run: Original, epsilon: float, layout: str, x: Tensor, *affine: Tensor
-) -> tuple[Any, tuple[Tensor, ...]]:
-    """The kernel's results, and the batch's mean and unbiased variance."""
+    run: Original, epsilon: float, layout: str, x: Tensor, *affine: Tensor
+) -> tuple[Any, list[Parameter]]:
+    """The kernel's results, and Parameters with the batch's mean and unbiased variance."""
     # With a momentum of one, the kernel writes those to the statistics that it is given.
     spares = [Parameter(ops.zeros_like(affine[0]), name) for name in ("mean", "variance")]
-    results = run(ops.BatchNorm(True, epsilon, 1.0, layout), x, *affine, *spares)
-    with box.paused():
-        moments = tuple(ops.stop_gradient(spare * 1) for spare in spares)
-        if x.size == spares[1].size:  # the kernel has divided by zero
-            moments = moments[0], ops.zeros_like(moments[0])
-    box.report("BatchMoments", None, (x, 1 if layout == "NCHW" else x.ndim - 1), moments)
-    return results, moments
+    return run(ops.BatchNorm(True, epsilon, 1.0, layout), x, *affine, *spares), spares
 
 
 @substitutes(*dispatch.primitives("BatchNormExt"), missing=True)
@@ -73,9 +72,9 @@ def _mint_batch_norm(
     affine = ones if weight is None else weight, zeros if bias is None else bias
     image = x if x.ndim in (2, 4) else x.reshape(*x.shape[:2], -1, 1)
     if mean is None or box.batch_norm == "batch" or (training and box.batch_norm == "running"):
-        (out, *rest), moments = _by_batch(box, _STOCK, epsilon, "NCHW", image, *affine)
+        (out, *rest), spares = _by_batch(_STOCK, epsilon, "NCHW", image, *affine)
         if training and box.batch_norm == "running":
-            _track(box, (mean, variance), moments, momentum)
+            _track(box, image, 1, spares, (mean, variance), momentum)
     else:
         out, *rest = ops.BatchNorm(False, epsilon)(image, *affine, mean, variance)
     while box.outside and box.statistics:
