@@ -137,4 +137,6 @@ def test_a_step_is_the_interpreter_s_and_only_scalars_reach_the_host(method, mos
             outer.step(batch, batch)
         grads.append(flat(outer.grads))
     assert relative_error(*grads) < 1e-4
-    assert 0 < sum(read) < most, read
+    *scalars, figures = sorted(read)
+    assert set(scalars) == {1} and len(scalars) < 30 and figures < 20, read
+    assert sum(read) < most, read
