@@ -9,10 +9,11 @@ from support.random_graphs import LARGE, SMALL, Expression
 from support.windows import window_case
 
 from boat_ms._engine.backends import Executable, as_numpy
+from boat_ms._engine.backends.interpreter import shifts
 from boat_ms._engine.backends.interpreter.backend import Interpreter
 from boat_ms._engine.backends.interpreter.elementwise import IN_PLACE
 from boat_ms._engine.backends.native.backend import Native
-from boat_ms._engine.ir import passes, scan
+from boat_ms._engine.ir import autodiff, passes, scan
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import INDEX, Program, placeholder
 from boat_ms._engine.ir.primitives import elementwise
@@ -56,6 +57,34 @@ def test_windows_equal_their_decompositions(seed):
     theirs = run(inputs, passes.decomposed(outputs), values, Interpreter(float64=True))
     for a, b in zip(run(inputs, outputs, values), theirs, strict=True):
         assert_close(a, b)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 100))
+def test_narrow_convolutions_without_im2col_equal_their_decompositions(seed):
+    random, rank = np.random.default_rng(seed), 1 + seed % 3
+    kernel = np.r_[random.integers(1, 3, rank - 1), random.integers(2, 5)]
+    dilation = np.r_[random.integers(1, 3, rank - 1), 1]
+    before, after = random.integers(0, kernel, (2, rank))
+    size, groups = random.integers(16, 20, rank), random.integers(1, 3)
+    out = size + before + after - (kernel - 1) * dilation
+    window = p.Window.of(size, out, kernel, [1] * rank, dilation, before)
+    assert shifts.suits(window, 3, 2)
+    x, w = placeholder("x", (2, 3 * groups, *size)), placeholder("w", (2 * groups, 3, *kernel))
+    y = p.convolve(x, w, window, groups)
+    outputs = [y, *autodiff.gradient(p.sin(y / 4), [x, w])]
+    values = [random.standard_normal(node.shape, "f") for node in (x, w)]
+    theirs = run([x, w], passes.decomposed(outputs), values, Interpreter(float64=True))
+    for a, b in zip(run([x, w], outputs, values), theirs, strict=True):
+        assert_close(a, b)
+
+
+@pytest.mark.parametrize("axes", [(2, 3, 4), (0, 3), (0, 2, 4), (1,)])
+def test_statistics_of_groups_of_channels_that_lie_last(axes):
+    x = placeholder("x", (3, 24, 24, 5, 4))
+    value = np.random.default_rng(0).standard_normal(x.shape, "f")
+    turned, expected = p.transpose(x, (0, 3, 4, 1, 2)), value.astype(float).transpose(0, 3, 4, 1, 2)
+    (found,) = run([x], [turned * p.total(turned * turned, axes)], [value])
+    assert_close(found, expected * (expected**2).sum(axes, keepdims=True))
 
 
 def test_results_outlive_the_runs_that_reuse_memory():

@@ -58,9 +58,14 @@ def _cast(x: Any, dtype: np.dtype) -> Any:
 
 def _concat(node: Node, dtype: np.dtype) -> Function:
     (axis,) = node.params
-    if node.ndim > 2:  # NumPy keeps the parts' layout
+    if node.size < memory.LARGE:
         return lambda *parts: np.concatenate(parts, axis)
-    return lambda *parts: np.concatenate(parts, axis, memory.empty(node.shape, dtype))
+
+    def run(*parts: np.ndarray) -> np.ndarray:
+        result = memory.empty_like(max(parts, key=np.size), dtype, node.shape)
+        return np.concatenate(parts, axis, result)
+
+    return run
 
 
 def _windowed(node: Node, dtype: np.dtype) -> Function:
@@ -107,10 +112,12 @@ def _scatter(node: Node, dtype: np.dtype) -> Function:
 
     def run(x: np.ndarray, index: np.ndarray) -> np.ndarray:
         _check(index, size)
-        rows = np.arange(0, before * size, size)[:, None] + index.ravel()
-        sums = np.zeros(node.size, products.wide(dtype))
-        x = memory.converted(x, sums.dtype)
-        np.add.at(sums, (rows[..., None] * after + np.arange(after)).ravel(), x.ravel())
+        places = index.ravel()
+        if before * after > 1:
+            rows = (np.arange(0, before * size, size)[:, None] + places).reshape(-1, 1) * after
+            places = np.add(rows, np.arange(after), memory.empty((len(rows), after), rows.dtype))
+        sums = memory.full([node.size], 0, products.wide(dtype))
+        np.add.at(sums, places.ravel(), memory.converted(x, sums.dtype).ravel())
         return sums.reshape(node.shape).astype(dtype, copy=False)
 
     return run

@@ -6,6 +6,7 @@ step. So a program that runs again and again keeps its blocks, until another pro
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import threading
@@ -13,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+
+from boat_ms._engine.ir.graph import Shape
 
 #: Fewer entries than this are left to the allocator.
 LARGE = 1 << 15
@@ -66,17 +69,25 @@ def inverse(axes: Sequence[int]) -> list[int]:
     return sorted(range(len(axes)), key=axes.__getitem__)
 
 
-def empty_like(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def empty_like(x: np.ndarray, dtype: np.dtype, shape: Shape | None = None) -> np.ndarray:
+    """With the axes in the same order in memory."""
+    shape = x.shape if shape is None else shape
     if x.flags.c_contiguous or 0 in x.strides:
-        return empty(x.shape, dtype)
+        return empty(shape, dtype)
     axes = order(x)
-    return empty([x.shape[axis] for axis in axes], dtype).transpose(inverse(axes))
+    return empty([shape[axis] for axis in axes], dtype).transpose(inverse(axes))
 
 
 def copy(x: np.ndarray) -> np.ndarray:
     """In row-major order."""
     result = empty(x.shape, x.dtype)
     result[...] = x
+    return result
+
+
+def full(shape: Sequence[int], value: float, dtype: np.dtype) -> np.ndarray:
+    result = empty(shape, dtype)
+    result.fill(value)
     return result
 
 
@@ -89,13 +100,21 @@ def converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def in_long_rows(x: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """A value for each channel, repeated so that NumPy's inner loop over ``like`` is a long one."""
-    if not 1 < x.size < _ROW or x.ndim != like.ndim:
+    """An operand that broadcasts, repeated so that NumPy's inner loop over ``like`` is long."""
+    if x.size in (1, like.size) or x.ndim != like.ndim:
         return x
     axes = order(like)
-    long = [axis for axis in axes if like.shape[axis] > 1]
-    if len(long) < 3 or like.shape[long[-1]] != x.size or x.shape[long[-1]] == 1:
+    shape = _spread(x.shape, like.shape, tuple(axes))
+    if shape == x.shape:
         return x
-    shape = [like.shape[axis] if axis in long[-2:] else 1 for axis in range(x.ndim)]
     spread = np.broadcast_to(x, shape).transpose(axes)
     return np.ascontiguousarray(spread).transpose(inverse(axes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread(small: Shape, full: Shape, axes: Shape) -> Shape:
+    shape, row = list(small), 1
+    for axis in reversed(axes):
+        if row < _ROW:
+            shape[axis], row = full[axis], row * full[axis]
+    return tuple(shape) if 8 * math.prod(shape) <= math.prod(full) else small

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -83,13 +84,16 @@ def total(node: Node, dtype: np.dtype) -> Callable[..., Any]:
 
     def run(x: np.ndarray) -> np.ndarray:
         order = memory.order(x)
-        x = np.ascontiguousarray(x.transpose(order))
-        sizes, n = list(x.shape), 1
-        for i in reversed(range(len(order))):
-            if order[i] in axes:
-                n, sizes[i] = n * sizes[i], 1
-            if n > 1 and (i == 0 or order[i - 1] not in axes):
-                x, n = _middle_sum(x.reshape(-1, n, math.prod(sizes[i:]))), 1
+        x = x.transpose(order)
+        x, sizes = x if x.flags.c_contiguous else memory.copy(x), list(x.shape)
+        runs = itertools.groupby(range(x.ndim), lambda i: order[i] in axes)
+        # The longest run of summed axes first, which leaves the least for the others.
+        summed = [list(run) for chosen, run in runs if chosen]
+        for run in sorted(summed, key=lambda run: -math.prod(sizes[i] for i in run)):
+            start, stop = run[0], run[-1] + 1
+            if (n := math.prod(sizes[start:stop])) > 1:
+                x = _middle_sum(x.reshape(-1, n, math.prod(sizes[stop:])))
+            sizes[start:stop] = [1] * len(run)
         return x.reshape(sizes).transpose(memory.inverse(order))
 
     return run

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from boat_ms._engine.backends.interpreter import memory
+from boat_ms._engine.backends.interpreter import memory, shifts
 from boat_ms._engine.ir.graph import INDEX
 from boat_ms._engine.ir.primitives.windows import Window
 
@@ -21,8 +21,7 @@ def _frame(like: np.ndarray, window: Window, fill: float) -> tuple[np.ndarray, n
     """For ``like[A, B, *spatial, C]``: a view of each window of a padded array, and its inside."""
     axes = list(zip(window.size, window.before, window.after, strict=True))
     sizes = [max(before, 0) + n + max(after, 0) for n, before, after in axes]
-    frame = memory.empty((*like.shape[:2], *sizes, like.shape[-1]), like.dtype)
-    frame[...] = fill
+    frame = memory.full((*like.shape[:2], *sizes, like.shape[-1]), fill, like.dtype)
     inside = frame[(..., *(slice(max(b, 0), max(b, 0) + n) for n, b, _ in axes), slice(None))]
     return _windows(frame, window), inside
 
@@ -66,6 +65,16 @@ def _dense(x: np.ndarray, columns: int) -> np.ndarray:
     return (x if x.flags.c_contiguous else memory.copy(x)).reshape(len(x), -1, columns)
 
 
+def _patches(windows: np.ndarray, columns: int) -> np.ndarray:
+    """As `_dense`. Each line of a patch moves as one entry, so NumPy starts fewer loops."""
+    *shape, taps, channels = windows.shape
+    size = windows.itemsize
+    if windows.flags.c_contiguous or windows.strides[-2:] != (channels * size, size):
+        return _dense(windows, columns)
+    lines = windows.reshape(*shape, -1).view(f"V{taps * channels * size}")
+    return memory.copy(lines).view(windows.dtype).reshape(len(windows), -1, columns)
+
+
 def _groups_last(x: np.ndarray) -> np.ndarray:
     """Groups of one channel as the channels of one group, and back."""
     return x.swapaxes(0, -1)
@@ -83,11 +92,13 @@ def conv(window: Window, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         for tap, weight in zip(taps, weights[1:], strict=True):
             y += np.multiply(tap, weight, memory.empty(y.shape, y.dtype))
         return np.moveaxis(_groups_last(y), -1, 2)
+    if shifts.suits(window, x.shape[-1], w.shape[1]):
+        return np.moveaxis(shifts.conv(window, x, w), -1, 2)
     windows, matrix = _read(x, window), _dense(np.moveaxis(w, 1, -1), w.shape[1])
     y = memory.empty((*x.shape[:2], *window.out, w.shape[1]), x.dtype)
     for block in _blocks(windows):
         target = y[block].reshape(len(y), -1, y.shape[-1])
-        np.matmul(_dense(windows[block], matrix.shape[1]), matrix, target)
+        np.matmul(_patches(windows[block], matrix.shape[1]), matrix, target)
     return np.moveaxis(y, -1, 2)
 
 
@@ -122,11 +133,13 @@ def conv_weight(window: Window, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         ones, product = np.ones(y.size // len(x), y.dtype), memory.empty(y.shape, y.dtype)
         taps = _taps(_read(_groups_last(x), window), window)
         w = np.stack([ones @ np.multiply(t, y, product).reshape(-1, len(x)) for t in taps], 1)
+    elif shifts.suits(window, x.shape[-1], y.shape[-1]):
+        w = shifts.conv_weight(window, x, y)
     else:
         windows, columns = _read(x, window), math.prod(shape[2:])
         w = np.zeros((len(x), columns, shape[1]), x.dtype)
         for block in _blocks(windows):
-            w += _dense(windows[block], columns).swapaxes(1, 2) @ _dense(y[block], shape[1])
+            w += _patches(windows[block], columns).swapaxes(1, 2) @ _dense(y[block], shape[1])
         w = w.swapaxes(1, 2)
     return np.moveaxis(w.reshape(shape), -1, 2)
 
