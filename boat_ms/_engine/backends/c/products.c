@@ -9,6 +9,7 @@
 #define WIDEST 2
 #endif
 enum { TALLEST = 8, MOST_ROWS = 256, MOST_DEPTH = 1024, PANEL = 20480, SLAB_ROWS = 128, SLAB_DEPTH = 256 };
+enum { STRIP = SLAB_DEPTH + 2 }; /* so that strips start in different sets of the cache */
 enum { A, B, C };
 enum { FLOAT32, FLOAT16, BFLOAT16 };
 
@@ -175,6 +176,17 @@ static __attribute__((noinline)) void pack(float *panel, int64 width, const char
   }
 }
 
+/* Copies a block of a transposed a into strips of LANES rows, which a tile reads in order. */
+static __attribute__((noinline)) void pack_slab(
+    float *slab, const float *a, const int64 *depths, int64 depth, int64 rows) {
+  for (int64 k = 0; k < depth; k++)
+    for (int64 r = 0; r < rows; r += LANES) {
+      int n = MIN(LANES, rows - r);
+      __builtin_prefetch(a + depths[MIN(k + 4, depth - 1)] + r);
+      *(Floats *)(slab + r * STRIP + k * LANES) = LOAD4(float32, a + depths[k] + r, n);
+    }
+}
+
 static int64 blocks(const Index *index) { return (index->size + index->block - 1) / index->block; }
 
 static void multiply_blocks(void *argument, int64 task) {
@@ -182,10 +194,12 @@ static void multiply_blocks(void *argument, int64 task) {
   const Product *p = job->product;
   const int64 *slots = job->slots, across = blocks(&p->columns), down = blocks(&p->rows);
   const int64 units = p->batch.size * p->parts * down * across, width = p->vectors * LANES;
+  const int64 size = p->b_type == FLOAT32 ? 4 : 2;
+  const int64 column_stride = p->axis[p->columns.first + p->columns.axes - 1].stride[B];
   _Alignas(64) float panel[PANEL + LANES * WIDEST * LANES];
-  _Alignas(64) float slab[SLAB_DEPTH * (SLAB_ROWS + LANES)];
+  _Alignas(64) float slab[SLAB_ROWS * STRIP];
   int64 slab_rows[SLAB_ROWS + TALLEST], slab_depth[SLAB_DEPTH];
-  for (int64 k = 0; p->pack_a && k < SLAB_DEPTH; k++) slab_depth[k] = k * (SLAB_ROWS + LANES);
+  for (int64 k = 0; p->pack_a && k < SLAB_DEPTH; k++) slab_depth[k] = k * LANES;
   int64 a_rows[MOST_ROWS + TALLEST], c_rows[MOST_ROWS], b_columns[WIDEST * LANES], c_columns[WIDEST * LANES];
   int64 a_depth[MOST_DEPTH], b_depth[MOST_DEPTH], panel_depth[MOST_DEPTH];
   int64 known_top = -1, known_k = -1, known_left = -1, known_width = 0;
@@ -201,9 +215,10 @@ static void multiply_blocks(void *argument, int64 task) {
       locate(p, &p->rows, A, known_top = top, rows, a_rows);
       locate(p, &p->rows, C, top, rows, c_rows);
       for (int64 r = rows; r < rows + TALLEST; r++) a_rows[r] = a_rows[rows - 1];
-      for (int64 r = 0; p->pack_a && r < rows + TALLEST; r++) slab_rows[r] = MIN(r, rows - 1);
+      for (int64 r = 0; p->pack_a && r < rows + TALLEST; r++)
+        slab_rows[r] = MIN(r, rows - 1) / LANES * LANES * STRIP + MIN(r, rows - 1) % LANES;
     }
-    const char *b = AT(p->b) + start[B] * (p->b_type == FLOAT32 ? 4 : 2);
+    const char *b = AT(p->b) + start[B] * size;
     const float *a = (float *)AT(p->a) + start[A];
     t.a = p->pack_a ? slab : a, t.c = (float *)AT(p->c) + start[C] + part * p->part_stride;
     t.adding = 0;
@@ -215,7 +230,7 @@ static void multiply_blocks(void *argument, int64 task) {
         locate(p, &p->depth, B, k, t.depth, b_depth);
         packed = 0;
       }
-      if (p->pack_a) pack(slab, SLAB_ROWS + LANES, (char *)a, FLOAT32, a_depth, t.depth, a_rows, rows, 1);
+      if (p->pack_a) pack_slab(slab, a + a_rows[0], a_depth, t.depth, rows);
       for (int64 j = left; j < right; j += width) {
         t.columns = MIN(width, right - j);
         if (j != known_left) {
@@ -232,7 +247,14 @@ static void multiply_blocks(void *argument, int64 task) {
           for (; known_width < t.depth; known_width++) panel_depth[known_width] = known_width * width;
           t.b = panel, t.b_depth = panel_depth;
         }
+        /* What the next panel will be packed from is fetched a few rows or columns for each tile. */
+        int64 line = 0, lines = t.b != panel || j + width >= right ? 0 : b_contiguous ? t.depth : t.columns;
+        int64 share = lines * height / rows + 1, length = (b_contiguous ? width : t.depth) * size;
+        const int64 *starts = b_contiguous ? b_depth : b_columns;
+        const char *next = b + ((b_contiguous ? b_columns : b_depth)[0] + width * column_stride) * size;
         for (int64 r = 0, n; r < rows; r += n) {
+          for (int64 stop = MIN(line + share, lines); line < stop; line++)
+            for (int64 i = 0; i < length; i += 64) __builtin_prefetch(next + starts[line] * size + i, 0, 2);
           n = rows - r == 8 && height < 8 ? 4 : MIN(height, rows - r);
           Multiply multiply = n > 4 ? tiles[vectors - 1].tall : tiles[vectors - 1].low;
           multiply(&t, (p->pack_a ? slab_rows : a_rows) + r, c_rows + r, n);
