@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from boat_ms._engine.frontend.foreign import REMEDIES, Foreign
 from boat_ms._engine.frontend.lowering import LOWERINGS, Call
 from boat_ms._engine.ir import foreign
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import Node, inputs_of, make, ordered
+from boat_ms._engine.ir.graph import INPUT, Node, make
 from boat_ms._mindspore import compiler, dtypes
 from boat_ms._support import tree
 
@@ -25,9 +27,12 @@ _RAGGED = re.compile("NonZero|Unique|Bincount|ListDiff|^Range$")
 
 
 def fallback(
-    call: Call, label: str, args: Any, tensors: dict[Node, Tensor], out: Tensor, result: Any
+    call: Call, label: str, args: Any, copy: Callable[[Node], np.ndarray], out: Tensor, result: Any
 ) -> Node:
-    """A constant, a foreign call, or a refusal that is raised only if the loss needs ``out``."""
+    """A constant, a foreign call, or a refusal that is raised only if the loss needs ``out``.
+
+    ``copy`` gives the value of an argument, which does not count as reading it.
+    """
     if call.name not in LOWERINGS:
         compiler.synchronize()  # if it has no kernel either, that is raised within its Cell
     kind = out.shape, dtypes.to_numpy(out.dtype)
@@ -40,7 +45,7 @@ def fallback(
         for node in nodes:
             call.value(node)
         return p.constant(dtypes.array(out))
-    if not inputs_of(nodes) and not _holds_refusal(nodes):
+    if _is_constant(nodes):
         return p.constant(dtypes.array(out))
     op = call.op or compiler.primitive_for(call.name, args)
     if op is None or _RAGGED.search(call.name) or call.name.startswith("Inplace"):
@@ -50,15 +55,22 @@ def fallback(
         if node.dtype.kind in "iu" and node.ndim <= 1 and node.size <= max(out.ndim, 1):
             call.value(node)  # it may be a size, or an axis, that set the shape of the result
     index = None if result is out else [item is out for item in result].index(True)
-    return _foreign(op, label, args, index, [tensors[node] for node in nodes], kind)
+    return _foreign(op, label, args, index, list(map(copy, nodes)), kind)
 
 
-def _holds_refusal(nodes: list[Node]) -> bool:
-    return any(node.op is foreign.REFUSED for node in ordered(nodes))
+def _is_constant(nodes: list[Node]) -> bool:
+    """Breadth first, as a parameter is usually near, and the whole graph may be long."""
+    queue, seen = list(nodes), set(nodes)
+    for node in queue:
+        if node.op in (INPUT, foreign.REFUSED):
+            return False
+        queue += (fresh := set(node.args) - seen)
+        seen |= fresh
+    return True
 
 
 def _foreign(
-    op: Any, label: str, args: Any, index: int | None, example: list[Tensor], kind: Any
+    op: Any, label: str, args: Any, index: int | None, example: list[np.ndarray], kind: Any
 ) -> Node:
     nodes: list[Node] = []
     objects: dict[str, Any] = {"op": op}
@@ -76,6 +88,5 @@ def _foreign(
     code = f"op({given})" + ("" if index is None else f"[{index}]")
     key: Any = (type(op), repr(op), code, repr(objects), tuple((n.shape, n.dtype) for n in nodes))
     names = [f"a{i}" for i in range(len(nodes))]
-    function = compiler.define(names, [f"return {code}"], objects)
-    values = [np.array(tensor.asnumpy()) for tensor in example]
-    return foreign.call(Foreign(key, label, function, values), nodes, *kind)
+    define = functools.partial(compiler.define, names, [f"return {code}"], objects)
+    return foreign.call(Foreign(key, label, define, example), nodes, *kind)

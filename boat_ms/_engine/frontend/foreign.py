@@ -34,11 +34,16 @@ class Foreign(Kernel):
 
     key: Hashable
     label: str = field(compare=False)
-    function: Callable[..., Tensor] = field(compare=False)
+    #: Makes the function. That writes a file, and most results, such as saved means, go unused.
+    define: Callable[[], Callable[..., Tensor]] = field(compare=False)
     example: Sequence[np.ndarray] = field(compare=False)
     order: int = 0
     #: For a derivative: of what, and in which argument.
     source: tuple[Foreign, int] | None = field(default=None, compare=False)
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Tensor]:
+        return self.define()
 
     @functools.cached_property
     def runnable(self) -> Callable[..., Tensor]:
@@ -102,7 +107,9 @@ def _attempt(foreign: Foreign, i: int, shape: tuple[int, ...], dtype: np.dtype) 
     cotangent = np.asarray(np.random.default_rng(0).standard_normal(shape), dtype)
     example = [*foreign.example, cotangent]
     order = foreign.order + 1
-    result = Foreign((foreign.key, i), foreign.label, function, example, order, (foreign, i))
+    result = Foreign(
+        (foreign.key, i), foreign.label, lambda: function, example, order, (foreign, i)
+    )
     which = "a first" if result.order == 1 else "a second"
     try:
         with compiler.probing():

@@ -238,6 +238,7 @@ class Tracer:
             return
         with self.paused():
             tensors: dict[Node, Tensor] = {}
+            copies: dict[Node, np.ndarray] = {}
 
             def convert(tensor: Tensor) -> Node:
                 if isinstance(tensor, Parameter):
@@ -248,6 +249,11 @@ class Tracer:
             def value(node: Node) -> np.ndarray:
                 self.note_read(node)
                 return np.array(dtypes.array(tensors[node]))
+
+            def copy(node: Node) -> np.ndarray:
+                if node not in copies:
+                    copies[node] = np.array(tensors[node].asnumpy())
+                return copies[node]
 
             def rerun(first: np.ndarray) -> np.ndarray:
                 tree.map(value, symbolic[1:], Node)
@@ -263,7 +269,7 @@ class Tracer:
             lowered = zip(outputs, kinds, lower(call, symbolic), strict=True)
             for i, (out, kind, node) in enumerate(lowered):
                 if node is None:
-                    node = fallback(call, label, symbolic, tensors, out, result)
+                    node = fallback(call, label, symbolic, copy, out, result)
                 if self._history is not None:
                     now = np.array(dtypes.array(out))
                     self._history.append(Step(name, op, args, i, out, now, node, label))

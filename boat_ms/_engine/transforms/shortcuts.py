@@ -25,8 +25,21 @@ from boat_ms._mindspore import autograd
 #: With fewer multiplications than about this, the stock kernel is as quick.
 _LARGE = 2_000_000
 _MOST_KERNELS = 1024
-#: For an operation with its options, and small shapes, the stock kernel's result.
-_samples: dict[str, np.ndarray] = {}
+
+
+class _Sample:
+    """Small operands, and the stock kernel's result on them."""
+
+    def __init__(self, original: Original, op: Any, shapes: Sequence[Shape]) -> None:
+        random = np.random.default_rng(0)
+        self.operands = [random.standard_normal(shape, FLOAT) for shape in shapes]
+        self.result = np.array(as_numpy(original(op, *map(as_tensor, self.operands))))
+        #: For each graph that it was lowered to, whether that agrees.
+        self.verdicts: dict[Program, bool] = {}
+
+
+#: By an operation with its options, and the small shapes.
+_samples: dict[str, _Sample] = {}
 
 
 @substitutes(ops.Conv2D, ops.Conv3D)
@@ -75,16 +88,17 @@ def _checked_shape(original: Original, op: Any, image: Shape, kernel: Shape) -> 
     if op.format not in ("NCHW", "NCDHW") or image[1] != groups * kernel[1]:
         return None
     small = (min(image[0], 2), groups * channels, *image[2:]), (kernel[0], channels, *kernel[2:])
-    random = np.random.default_rng(0)
-    x, weight = (random.standard_normal(shape, FLOAT) for shape in small)
     options = [op.attrs[name] for name in ("stride", "dilation", "pad_mode", "pad", "out_channel")]
     if (key := repr((op.name, op.attrs["kernel_size"], options, small))) not in _samples:
         if len(_samples) >= _MOST_KERNELS:
             _samples.clear()
-        _samples[key] = np.array(as_numpy(original(op, as_tensor(x), as_tensor(weight))))
-    y = _samples[key]
-    program = _program(op, *small, y.shape)
-    return (image[0], *y.shape[1:]) if program and _agrees(program, [x, weight], y) else None
+        _samples[key] = _Sample(original, op, small)
+    sample = _samples[key]
+    if (program := _program(op, *small, sample.result.shape)) is None:
+        return None
+    if program not in sample.verdicts:
+        sample.verdicts[program] = _agrees(program, sample.operands, sample.result)
+    return (image[0], *sample.result.shape[1:]) if sample.verdicts[program] else None
 
 
 def _agrees(program: Program, operands: Sequence[np.ndarray], y: np.ndarray) -> bool:

@@ -28,6 +28,6 @@ def test_only_equal_programs_share_a_digest():
 
 
 def test_a_foreign_kernel_or_an_unlisted_input_has_none():
-    kernel = Foreign("key", "label", abs, [])
+    kernel = Foreign("key", "label", lambda: abs, [])
     assert of(lambda x, y: foreign.call(kernel, [x], *x.kind)) is None
     assert of(lambda x, y: x + placeholder("free", ())) is None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from boat_ms._engine.backends.base import Value, as_numpy
+from boat_ms._engine.backends.c.background import Build
 from boat_ms._engine.backends.c.encoding import POSITION, Array, Plan
 from boat_ms._engine.backends.c.memory import ALIGNMENT
 from boat_ms._engine.ir.graph import Kind
@@ -46,19 +47,19 @@ class Runner:
         self,
         plan: Plan,
         run: Any,
-        kernels: Sequence[int],
+        kernels: Build[Any],
         inputs: Sequence[Kind],
         outputs: Sequence[Kind],
     ) -> None:
         self.plan, self._run, self._inputs, self._outputs = plan, run, inputs, outputs
         self._code = plan.code.ctypes.data_as(ctypes.c_void_p)
-        self._kernels = (ctypes.c_void_p * len(kernels))(*kernels)
+        self._kernels = kernels
         self._constants = _Block(len(plan.constants))
         ctypes.memmove(self._constants.address, plan.constants, len(plan.constants))
         self._slots = ctypes.c_int64 * plan.slots
 
     def __call__(self, args: Sequence[Value], limit: int | None) -> Sequence[Value]:
-        arrays = []
+        arrays, kernels = [], self._kernels.result()
         for arg, (shape, dtype) in zip(args, self._inputs, strict=True):
             array = np.asarray(as_numpy(arg), dtype, "C")
             arrays.append(array if array.shape == shape else array.reshape(shape))
@@ -69,7 +70,7 @@ class Runner:
             0, limit or _NO_LIMIT, arena.address, self._constants.address, *addresses
         )
         try:
-            while (status := self._run(self._code, slots, self._kernels, _PATIENCE)) != _DONE:
+            while (status := self._run(self._code, slots, kernels, _PATIENCE)) != _DONE:
                 if status == _BAD_INDEX:
                     raise IndexError("An index is out of range.")
                 if status == _NEEDS_HOST:

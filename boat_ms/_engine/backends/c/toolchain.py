@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -52,8 +53,8 @@ class Notice:
         self._seconds, self._given = seconds, False
 
     @contextlib.contextmanager
-    def if_slow(self) -> Iterator[None]:
-        timer = threading.Timer(self._seconds, self._give)
+    def if_slow(self, start: float) -> Iterator[None]:
+        timer = threading.Timer(start + self._seconds - time.monotonic(), self._give)
         timer.start()
         try:
             yield

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Parameter, Tensor, mint, ops
 
 from boat_ms._engine.frontend.sandbox import Original, Sandbox, substitutes, write_error
 from boat_ms._engine.frontend.substitutes.inplace import write
-from boat_ms._mindspore import dispatch, storage
+from boat_ms._mindspore import dispatch, dtypes, storage
 
 _STOCK = ops.BatchNorm.__call__
 
@@ -21,7 +22,7 @@ def _now(box: Sandbox, statistic: Any) -> Any:
 def _track(box: Sandbox, x: Tensor, channel: int, spares: Any, running: Any, momentum: Any) -> None:
     """Note the running mean and variance that a real step would leave."""
     with box.paused():
-        moments = tuple(ops.stop_gradient(spare * 1) for spare in spares)
+        moments = tuple(ops.stop_gradient(spare) for spare in spares)
         if x.size == x.shape[channel]:  # the kernel has divided by zero
             moments = moments[0], ops.zeros_like(moments[0])
     box.report("BatchMoments", None, (x, channel), moments)
@@ -50,7 +51,8 @@ def _by_batch(
 ) -> tuple[Any, list[Parameter]]:
     """The kernel's results, and Parameters with the batch's mean and unbiased variance."""
     # With a momentum of one, the kernel writes those to the statistics that it is given.
-    spares = [Parameter(ops.zeros_like(affine[0]), name) for name in ("mean", "variance")]
+    shape, dtype = affine[0].shape, dtypes.to_numpy(affine[0].dtype)
+    spares = [Parameter(Tensor(np.zeros(shape, dtype)), name) for name in ("mean", "variance")]
     return run(ops.BatchNorm(True, epsilon, 1.0, layout), x, *affine, *spares), spares
 
 

@@ -31,13 +31,14 @@ def nearby(
     values = as_numpy(value)
     if not is_float(values.dtype):
         return np.roll(values, 1, 0) if values.ndim else values.copy()
-    moved = uniform(values.shape, random).astype(values.dtype, copy=False)
-    moved *= -reach
-    moved += 1
-    zero = (values == 0) & fill
-    filling = (1 - moved[zero]) / 2
+    shares = random.random(min(values.size, PERIOD), np.float32).astype(values.dtype)
+    shares *= -reach
+    shares += 1
+    moved = np.resize(shares, values.shape)
+    zero = np.nonzero(values.reshape(-1) == 0)[0] if fill else []
+    filling = (1 - moved.flat[zero]) / 2
     moved *= values
-    moved[zero] = filling
+    moved.flat[zero] = filling
     return moved
 
 
