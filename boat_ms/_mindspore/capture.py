@@ -35,7 +35,7 @@ GRADIENT_HOOKS = (CellBackwardHook, ops.HookBackward, ops.InsertGradientOf)
 #: These read a Tensor without a Python call: its hooks, shape and type, and ``requires_grad``.
 hooks = Tensor.hooks
 KIND = operator.attrgetter("shape", "dtype")
-TRAINABLE = operator.attrgetter("param_info.requires_grad")
+TRAINABLE = operator.attrgetter("_param_info.requires_grad")
 #: The attributes through which code learns whether a Parameter is trainable.
 TRAINABLE_NAMES = ("requires_grad", "trainable_params", "untrainable_params")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import mindspore as ms
@@ -49,12 +50,24 @@ def positions(tensor: Tensor) -> np.ndarray:
 
 def view(tensor: Tensor) -> np.ndarray:
     """``asnumpy``. A Parameter keeps its view while its memory stays, as making one is slow."""
-    return _entries(tensor)[0] if isinstance(tensor, Parameter) else dtypes.array(tensor)
+    return views([tensor])[0]
+
+
+def views(values: Iterable[Any]) -> list[np.ndarray]:
+    """A `view` of each that is not a NumPy array already."""
+    compiler.synchronize()
+    return [
+        x
+        if type(x) is np.ndarray
+        else _entries(x)[0]
+        if isinstance(x, Parameter)
+        else dtypes.array(x)
+        for x in values
+    ]
 
 
 def _entries(parameter: Tensor) -> tuple[np.ndarray, bool]:
-    """Its values, and whether they are its own memory rather than a copy."""
-    compiler.synchronize()
+    """Once queued kernels are done: its values, and whether they are its own memory."""
     place = _pointer(parameter), parameter._shape, parameter._dtype, parameter.is_contiguous()
     if (known := _VIEWS.get(key := id(parameter))) and known[0] == place:
         return known[1], True
@@ -66,17 +79,29 @@ def _entries(parameter: Tensor) -> tuple[np.ndarray, bool]:
 
 def write(parameter: Tensor, value: np.ndarray | Tensor) -> None:
     """Copy a value into a Parameter. Unlike ``ops.assign``, this is never silently dropped."""
-    if isinstance(value, np.ndarray):
-        entries, shared = _entries(parameter)
-        if shared:
-            entries[...] = value  # which costs far less than a kernel
-            return
-        value = Tensor(np.array(np.broadcast_to(value, entries.shape), entries.dtype, order="C"))
-    make_contiguous(parameter)
-    if parameter.dtype == ms.bfloat16:  # which the CPU's Assign does not take
-        parameter.copy_(value)
-    else:
-        ops.assign(parameter, value)
+    write_all([(parameter, value)])
+
+
+def write_all(pairs: Iterable[tuple[Tensor, np.ndarray | Tensor]]) -> None:
+    """`write` for each Parameter and value."""
+    idle = False
+    for parameter, value in pairs:
+        if isinstance(value, np.ndarray):
+            if not idle:
+                compiler.synchronize()
+            (entries, shared), idle = _entries(parameter), True
+            if shared:
+                entries[...] = value  # which costs far less than a kernel
+                continue
+            value = Tensor(
+                np.array(np.broadcast_to(value, entries.shape), entries.dtype, order="C")
+            )
+        make_contiguous(parameter)
+        if parameter.dtype == ms.bfloat16:  # which the CPU's Assign does not take
+            parameter.copy_(value)
+        else:
+            ops.assign(parameter, value)
+        idle = False
 
 
 def make_contiguous(parameter: Tensor) -> None:

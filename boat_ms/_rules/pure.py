@@ -138,16 +138,9 @@ class PureUpdates:
         counters: list[tuple[Parameter, Any]],
         flags: list[list[Parameter]],
     ) -> None:
-        for slot, parameters in written.items():
-            for parameter, value in zip(parameters, slots[slot], strict=True):
-                storage.write(parameter, value)
-        for parameter, number in counters:
-            self._fill(parameter, number)
-        for group in flags:
-            if group[0].asnumpy().flat[:1].all():
-                for parameter in group:
-                    self._fill(parameter, np.float32(0))
-
-    def _fill(self, parameter: Parameter, number: np.generic) -> None:
-        value = np.asarray(number) if self._on_cpu else Tensor(np.full(parameter.shape, number))
-        storage.write(parameter, value)
+        pairs = [pair for k, held in written.items() for pair in zip(held, slots[k], strict=True)]
+        fresh = [q for group in flags if storage.view(group[0]).flat[:1].all() for q in group]
+        for q, number in [*counters, *((q, np.float32(0)) for q in fresh)]:
+            filled = np.asarray(number) if self._on_cpu else Tensor(np.full(q.shape, number))
+            pairs.append((q, filled))
+        storage.write_all(pairs)

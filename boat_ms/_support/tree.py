@@ -21,7 +21,7 @@ def container(cls: T) -> T:
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """Each child with its key, or None for a leaf."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         return enumerate(tree)
     if isinstance(tree, dict):
         return tree.items()
@@ -51,12 +51,20 @@ def map(function: Callable[[Any], Any], tree: Any, kind: Any = object) -> Any:
     """
     if type(tree) is kind or (items := children(tree)) is None:
         return function(tree) if isinstance(tree, kind) else tree
-    mapped = {key: map(function, child, kind) for key, child in items}
-    if isinstance(tree, tuple | list):
-        values = mapped.values()
-        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
-    result = copy.copy(tree)
-    (result if isinstance(result, dict) else vars(result)).update(mapped)
+    return _with(tree, {key: map(function, child, kind) for key, child in items})
+
+
+def _with(tree: Any, mapped: dict[Any, Any]) -> Any:
+    """A container like this one, with other children."""
+    cls = type(tree)
+    if isinstance(tree, (tuple, list)):
+        return cls(*mapped.values()) if hasattr(tree, "_fields") else cls(mapped.values())
+    if cls is dict:
+        return mapped
+    if isinstance(tree, dict):
+        (result := copy.copy(tree)).update(mapped)
+    else:
+        vars(result := object.__new__(cls)).update(vars(tree), **mapped)
     return result
 
 
@@ -64,3 +72,13 @@ def unflatten(like: Any, values: Iterable[Any], kind: Any = object) -> Any:
     """A copy of ``like`` with these values in place of ``leaves(like, kind)``."""
     supply = iter(values)
     return map(lambda _: next(supply), like, kind)
+
+
+def builder(like: Any, kind: type) -> Callable[[Iterator[Any]], Any]:
+    """`unflatten` for many uses, from an iterator: it walks ``like`` once."""
+    if type(like) is kind:
+        return next
+    if (items := children(like)) is None:
+        return lambda values: like
+    parts = [(key, builder(child, kind)) for key, child in items]
+    return lambda values: _with(like, {key: build(values) for key, build in parts})

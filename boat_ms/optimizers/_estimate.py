@@ -159,9 +159,11 @@ def _run(
 def _summary(names: list[tuple[int, str]], table: np.ndarray) -> Figures:
     if len(table) == 1:
         return dict(zip(names, table[0].tolist(), strict=True))
-    with np.errstate(all="ignore"):
-        worst, means = table.max(axis=0).tolist(), (table.sum(axis=0) / len(table)).tolist()
-    return {key: (worst if key[1] in _WORST else means)[i] for i, key in enumerate(names)}
+    columns = zip(names, table.T.tolist(), strict=True)
+    return {
+        key: float(np.max(column)) if key[1] in _WORST else sum(column) / len(column)
+        for key, column in columns
+    }
 
 
 def _metrics(figures: Figures, levels: int) -> dict[str, float]:

@@ -78,9 +78,8 @@ class InnerLevel:
         self.write([*writes, *solved.end.statistics.values()], state)
 
     def write(self, values: Sequence[tuple[Any, Any]], state: InnerState) -> None:
-        for parameter, array in values:
-            storage.write(parameter, array.value())
-            self.written.add(id(parameter))
+        storage.write_all([(parameter, array.value()) for parameter, array in values])
+        self.written.update(id(parameter) for parameter, _ in values)
         self.state = replace(state, solves=state.solves + 1)
 
     @contextlib.contextmanager

@@ -138,8 +138,7 @@ class OuterLevel:
             values, n = [array.value() for array in updated.arrays], len(self.space.parameters)
             slots = enumerate(updated.pure.slots, 1)
             updated.pure.commit({name: values[n * i : n * i + n] for i, name in slots})
-            for parameter, value in zip(self.space.parameters, values, strict=False):
-                storage.write(parameter, value)
+            storage.write_all(zip(self.space.parameters, values, strict=False))
         self.progress.step_taken(self.lifecycle.view.metrics)
 
     def _update_natively(self, grads: Sequence[Tensor]) -> None:

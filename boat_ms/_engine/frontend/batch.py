@@ -37,12 +37,15 @@ def is_data(value: Any) -> bool:
     return isinstance(value, Tensor | float | np.floating) and not isinstance(value, Parameter)
 
 
-def to_tensor(value: Any) -> Tensor:
-    """A copy of host data as a Tensor; numbers and float64 become float32."""
+def to_host(value: Any) -> np.ndarray:
+    """A copy of host data as a dense array; numbers and float64 become float32."""
     host = np.asarray(value)
     narrow = isinstance(value, int) or (host.dtype.kind, host.itemsize) == ("f", 8)
-    dtype = np.float32 if narrow else host.dtype.newbyteorder("=")
-    return Tensor.from_numpy(np.array(host, dtype, order="C"))
+    return np.array(host, np.float32 if narrow else host.dtype.newbyteorder("="), order="C")
+
+
+def to_tensor(value: Any) -> Tensor:
+    return Tensor.from_numpy(to_host(value))
 
 
 def copied(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -19,17 +19,18 @@ _MOST_SIGNATURES = 64
 
 def _flatten(value: Any, arrays: list[Lazy], signature: list[Any]) -> None:
     """Every leaf that is not an array is static, so is a part of the signature."""
-    if type(value) is Lazy:
-        arrays.append(value)
-        signature += value.kind, value.tasks
-    elif (children := tree.children(value)) is None:
-        signature += type(value), value
-    else:
-        signature.append(type(value))
-        for key, child in children:
+    signature.append(type(value))
+    if (children := tree.children(value)) is None:
+        signature.append(value)
+        return
+    for key, child in children:
+        if type(child) is Lazy:
+            arrays.append(child)
+            signature += key, child.kind, child.tasks
+        else:
             signature.append(key)
             _flatten(child, arrays, signature)
-        signature.append(...)
+    signature.append(...)
 
 
 class Jit:
@@ -58,17 +59,19 @@ class _Traced:
     def __init__(self, function: Callable[..., Any], args: Any, arrays: list[Lazy]) -> None:
         inputs = tuple(placeholder(("leaf", i), *array.kind) for i, array in enumerate(arrays))
         with lazy.tracing():
-            self._result = function(*tree.unflatten(args, inputs, Lazy))
-        self._program = Program(inputs, tuple(tree.leaves(self._result, Node)))
+            result = function(*tree.unflatten(args, inputs, Lazy))
+        self._program = Program(inputs, tuple(tree.leaves(result, Node)))
+        self._build = tree.builder(result, Node)
+        self._kinds = [node.kind for node in self._program.outputs]
         self._tasks = tuple(array.tasks for array in arrays)
         self._launchers: dict[bool, Launcher] = {}
 
     def run(self, arrays: list[Lazy]) -> Any:
         if (compiled := lazy.is_compiling()) not in self._launchers:
             self._launchers[compiled] = launcher(self._program, self._tasks, compiled)
-        results = [Lazy(node.kind) for node in self._program.outputs]
+        results = list(map(Lazy, self._kinds))
         lazy.launch(self._launchers[compiled], arrays, results)
-        return tree.unflatten(self._result, results, Node)
+        return self._build(iter(results))
 
 
 @dataclass(frozen=True)

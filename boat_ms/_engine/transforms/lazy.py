@@ -19,6 +19,7 @@ import numpy as np
 from mindspore import Tensor
 
 from boat_ms._engine.backends import Value, as_numpy, as_tensor
+from boat_ms._engine.frontend.batch import to_host
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Kind, Node, Program, Shape, ordered, placeholder
 from boat_ms._engine.ir.operators import OPERATORS, Operators
@@ -102,13 +103,15 @@ class Lazy(Array):
 
 def array(value: Any) -> Any:
     """An array from a number, NumPy array or Tensor. A Tensor is not copied."""
-    if isinstance(value, Lazy | Node):
+    kind = type(value)
+    if kind is Lazy or kind is Node:
         return value
-    if isinstance(value, Tensor):
+    if kind is np.ndarray and value.dtype is FLOAT:
+        host = value.copy()
+    elif isinstance(value, Tensor):
         return Lazy((value.shape, dtypes.to_numpy(value.dtype)), value)
-    host = np.asarray(value)
-    narrow = isinstance(value, int) or (host.dtype.kind, host.itemsize) == ("f", 8)
-    host = np.array(host, FLOAT if narrow else host.dtype.newbyteorder("="), order="C")
+    else:
+        host = to_host(value)
     return p.constant(host) if _pending.tracing else Lazy((host.shape, host.dtype), host)
 
 

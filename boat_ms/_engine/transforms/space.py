@@ -14,7 +14,7 @@ from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import FLOAT, Node, Shape
 from boat_ms._engine.transforms import lazy
 from boat_ms._engine.transforms.lazy import Array, Lazy
-from boat_ms._mindspore import storage
+from boat_ms._mindspore import capture, storage
 from boat_ms.errors import BoatTypeError
 
 
@@ -73,7 +73,7 @@ class Space:
         return self.join(self.arrays())
 
     def frozen(self) -> tuple[bool, ...]:
-        return tuple([not parameter.requires_grad for parameter in self.parameters])
+        return tuple([not trainable for trainable in map(capture.TRAINABLE, self.parameters)])
 
     def join(self, parts: Sequence[Any]) -> Array:
         """One vector from an array or Tensor for each parameter."""

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from boat_ms._engine.backends.base import Value, as_numpy
+from boat_ms._engine.backends.base import Value
 from boat_ms._engine.backends.c.background import Build
 from boat_ms._engine.backends.c.encoding import POSITION, Array, Plan
 from boat_ms._engine.backends.c.memory import ALIGNMENT
 from boat_ms._engine.ir.graph import Kind
+from boat_ms._mindspore import storage
 
 _DONE, _PAUSED, _NEEDS_HOST, _BAD_INDEX = range(4)
 #: How much work C does before Python may handle a signal: about a tenth of a second.
 _PATIENCE = ctypes.c_int64(1 << 28)
 _NO_LIMIT = 1 << 62
+#: Where NumPy's C interface has an array's address. ``array.ctypes.data`` takes five times as long.
+_DATA, _read_pointer = object.__basicsize__, ctypes.c_void_p.from_address
 
 
 class _Block:
@@ -60,12 +63,12 @@ class Runner:
 
     def __call__(self, args: Sequence[Value], limit: int | None) -> Sequence[Value]:
         arrays, kernels = [], self._kernels.result()
-        for arg, (shape, dtype) in zip(args, self._inputs, strict=True):
-            array = np.asarray(as_numpy(arg), dtype, "C")
+        for arg, (shape, dtype) in zip(storage.views(args), self._inputs, strict=True):
+            array = np.asarray(arg, dtype, "C")
             arrays.append(array if array.shape == shape else array.reshape(shape))
         results = [np.empty(*kind) for kind in self._outputs]
         arena = _arena(self.plan.arena)
-        addresses = [array.ctypes.data for array in (*arrays, *results)]
+        addresses = [_read_pointer(id(x) + _DATA).value for x in (*arrays, *results)]
         slots = self._slots(
             0, limit or _NO_LIMIT, arena.address, self._constants.address, *addresses
         )
