@@ -10,19 +10,24 @@ from mindspore import Parameter, Tensor, ops
 from boat_ms._engine.frontend.sandbox import Step, eager_scan
 from boat_ms._engine.frontend.tracer import Tracer
 from boat_ms._engine.ir import scan
-from boat_ms._engine.ir.graph import Node
+from boat_ms._engine.ir.graph import Node, Program
 from boat_ms._engine.ir.primitives import value_of
 from boat_ms._support import tree
 
+#: Runs a program on Tensors, or gives None if it would not be quicker than stock operations.
+Interpret = Callable[[Program, Sequence[Tensor]], Sequence[Tensor] | None]
+
 
 def traced_scan(
-    tracer: Tracer, step: Step, carry: Sequence[Tensor], arrays: Sequence[Tensor]
+    tracer: Tracer,
+    interpret: Interpret | None,
+    step: Step,
+    carry: Sequence[Tensor],
+    arrays: Sequence[Tensor],
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """As `eager_scan`, which gives the real values. One more iteration gives the body."""
+    """As `eager_scan`. One iteration gives the body, and the real values come from either."""
     init, stacked = ([tracer.node(x) for x in part] for part in (carry, arrays))
     with tracer.paused():
-        last, outputs = eager_scan(step, carry, arrays)
-        last = [ops.deepcopy(x) for x in last]
         examples = [ops.deepcopy(x) for x in (*carry, *(array[0] for array in arrays))]
 
     def body(index: Node, *nodes: Node) -> tuple[list[Node], list[Node]]:
@@ -32,10 +37,17 @@ def traced_scan(
         new, output = step(examples[: len(carry)], *examples[len(carry) :])
         return [tracer.node(x) for x in new], [tracer.node(output)]
 
-    ends, (column,) = scan.scan(body, init, len(outputs))
-    for tensor, node in zip((*last, outputs), (*ends, column), strict=True):
+    ends, columns = scan.scan(body, init, len(arrays[0]))
+    nodes = *ends, *columns
+    with tracer.paused():
+        if results := interpret and interpret(*tracer.closed(nodes)):
+            tracer.interpreted = True
+        else:
+            last, outputs = eager_scan(step, carry, arrays)
+            results = [*map(ops.deepcopy, last), outputs]
+    for tensor, node in zip(results, nodes, strict=True):
         tracer.bind(tensor, node)
-    return last, outputs
+    return results[:-1], results[-1]
 
 
 def traced_recompute(

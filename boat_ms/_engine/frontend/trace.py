@@ -16,7 +16,7 @@ from boat_ms._engine.frontend.activity import Activity
 from boat_ms._engine.frontend.batch import FlatBatch, copied
 from boat_ms._engine.frontend.bprop import run_with_bprop
 from boat_ms._engine.frontend.hooks import require_observer
-from boat_ms._engine.frontend.loops import traced_recompute, traced_scan
+from boat_ms._engine.frontend.loops import Interpret, traced_recompute, traced_scan
 from boat_ms._engine.frontend.missing import explaining_empty_batch
 from boat_ms._engine.frontend.sandbox import Sandbox, write_error
 from boat_ms._engine.frontend.tracer import Site, Step, Tracer
@@ -113,6 +113,8 @@ class UserFunction:
     #: For messages, such as "the inner loss".
     name: str
     batch_norm: str = "running"
+    #: How a trace gets the values of a loop without running it eagerly.
+    interpret: Interpret | None = None
 
     def run(self, batch: Any) -> Tensor:
         """Call it, and give the result in the form of `Graph.output`. This needs a sandbox."""
@@ -154,7 +156,7 @@ class UserFunction:
         box = Sandbox(key, self.batch_norm, quick=True)
         tracer = Tracer(box, history)
         box.on_bprop = functools.partial(run_with_bprop, tracer)
-        box.scan = functools.partial(traced_scan, tracer)
+        box.scan = functools.partial(traced_scan, tracer, self.interpret)
         box.recompute = functools.partial(traced_recompute, tracer)
         box.on_hook = functools.partial(require_observer, tracer)
         metrics = _Metrics(tracer)

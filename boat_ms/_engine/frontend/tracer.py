@@ -21,7 +21,7 @@ from boat_ms._engine.frontend.lowering import Call, lower
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.frontend.variables import Variables
 from boat_ms._engine.ir import primitives as p
-from boat_ms._engine.ir.graph import INDEX, Node, Program, placeholder
+from boat_ms._engine.ir.graph import INDEX, INPUT, Node, Program, ordered, placeholder, rewrite
 from boat_ms._mindspore import capture, compiler, dtypes, storage
 from boat_ms._mindspore.releases import HAS_TENSOR_DATA
 from boat_ms._support import tree
@@ -83,6 +83,8 @@ class Tracer:
         #: How many transforms have run and, if the self-check asks for them, their sites.
         self.transforms = 0
         self.sites: list[Site] | None = None
+        #: Whether the values of a loop came from its graph, so that they cannot vouch for it.
+        self.interpreted = False
         self._history = history
         # Weak, so that intermediate results are freed as they are in eager code.
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
@@ -109,6 +111,15 @@ class Tracer:
         known |= {placeholder(("noise", i), shape): drawn for i, ((_, shape), drawn) in draws}
         known |= self.given | self.captured | self.variables.values
         return [known[node] for node in inputs]
+
+    def closed(self, nodes: Sequence[Node]) -> tuple[Program, list[Tensor]]:
+        """The nodes as a program of the nearest values that this run still has, and those."""
+        known = {node: tensor for tensor, node in self._bound()}
+        order = ordered(nodes, known.__contains__)
+        rest = [node for node in order if node.op is INPUT and node not in known]
+        known |= zip(rest, self.values(rest), strict=True)
+        inputs = {x: placeholder(("known", i), *x.kind) for i, x in enumerate(order) if x in known}
+        return Program(tuple(inputs.values()), rewrite(nodes, inputs)), [known[x] for x in inputs]
 
     def _bound(self) -> list[tuple[Tensor, Node]]:
         return [(x, node) for ref, node in self._nodes.values() if (x := ref()) is not None]

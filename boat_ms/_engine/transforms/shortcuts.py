@@ -1,7 +1,8 @@
-"""Computes large convolutions by the engine while a function is traced or checked.
+"""Computes large convolutions and loops by the engine while a function is traced or checked.
 
-MindSpore's CPU kernels for them take a hundred times as long. Each one is first held to the stock
-kernel on two samples and a few channels; if they disagree, the stock kernel runs after all.
+MindSpore's CPU kernels for them take up to a hundred times as long. A convolution is first held to
+the stock kernel on two samples and a few channels; if they disagree, that runs after all. A loop is
+held to its eager run by the self-check.
 """
 
 from __future__ import annotations
@@ -40,6 +41,14 @@ class _Sample:
 
 #: By an operation with its options, and the small shapes.
 _samples: dict[str, _Sample] = {}
+
+
+def interpret(program: Program, args: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """The results of a loop."""
+    plain = all(node.dtype == FLOAT and node.size for node in program.outputs)
+    if not plain or ms.get_context("device_target") != "CPU":
+        return None
+    return Executable(program, Interpreter())(args)
 
 
 @substitutes(ops.Conv2D, ops.Conv3D)

@@ -7,7 +7,7 @@ import itertools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from mindspore import Tensor
@@ -70,7 +70,7 @@ class TraceCache:
     """The checked traces of a function, one for each signature of its batch."""
 
     def __init__(self, function: UserFunction, *, check: bool, seen: Seen | None = None) -> None:
-        self.function, self._check = function, check
+        self.function, self._check = replace(function, interpret=shortcuts.interpret), check
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         seen = seen or Seen()
         self._graphs, self._forms, self._warned = seen.graphs, seen.forms, seen.warned

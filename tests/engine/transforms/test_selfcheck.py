@@ -1,6 +1,7 @@
 """The self-check catches planted faults, says where they are, and raises no false alarm."""
 
 import contextlib
+import types
 
 import mindspore as ms
 import numpy as np
@@ -10,8 +11,10 @@ from support.checked_problem import DATA, W0, X0, assert_right, build, quadratic
 from support.engine import objective, parameter
 
 import boat_ms as boat
+from boat_ms._engine.frontend import eager, loops
 from boat_ms._engine.frontend.lowering import LOWERINGS
 from boat_ms._engine.ir import primitives as p
+from boat_ms._engine.ir import scan
 from boat_ms._engine.ir.graph import placeholder
 from boat_ms._engine.transforms import lazy
 from boat_ms._mindspore import capture, releases
@@ -83,6 +86,35 @@ def test_a_wrong_bprop_is_named_and_nothing_changes():
 
 def test_the_check_can_be_turned_off():
     assert np.isfinite(build(through(Cube(2.8)), check=False).step(DATA, None).outer_loss)
+
+
+@pytest.mark.parametrize("eager_gradient", [True, False])
+def test_a_loop_does_not_vouch_for_itself(eager_gradient, monkeypatch):
+    """A trace takes a loop's values from its graph."""
+    layer = nn.RNN(1, 2)
+
+    def ignore_the_carry(step, init, length):
+        return real(
+            lambda k, *carry: step(k, *(p.stop_gradient(x) * 0 for x in carry)), init, length
+        )
+
+    def fail(*args):
+        raise RuntimeError("no backward kernel")
+
+    def loss(b, hyper, model):
+        steps = layer(ops.ones((5, 1, 1)))[0]
+        return quadratic(b, hyper, model) + 100 * (steps * steps).sum()
+
+    real = scan.scan
+    monkeypatch.setattr(loops, "scan", types.SimpleNamespace(scan=ignore_the_carry, row=scan.row))
+    if not eager_gradient:
+        monkeypatch.setattr(eager, "value_and_gradients", fail)
+    layer.w_hh_list[0].set_data(Tensor(np.eye(2, dtype="f")))
+    layer.w_ih_list[0].set_data(Tensor(np.ones((2, 1), "f") / 4))
+    for bias in (*layer.b_ih_list, *layer.b_hh_list):
+        bias.set_data(ops.zeros(2))
+    with pytest.raises(boat.SelfCheckError, match="compiled value differs"):
+        build(loss).step(DATA, None)
 
 
 def test_a_wrong_lowering_is_located(monkeypatch):

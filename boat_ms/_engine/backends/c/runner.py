@@ -21,7 +21,7 @@ _DONE, _PAUSED, _NEEDS_HOST, _BAD_INDEX = range(4)
 _PATIENCE = ctypes.c_int64(1 << 28)
 _NO_LIMIT = 1 << 62
 #: Where NumPy's C interface has an array's address. ``array.ctypes.data`` takes five times as long.
-_DATA, _read_pointer = object.__basicsize__, ctypes.c_void_p.from_address
+_DATA, _read_pointer = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 class _Block:

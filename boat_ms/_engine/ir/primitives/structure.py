@@ -90,7 +90,8 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
     if x.shape == shape:
         return x
-    if np.broadcast_shapes(x.shape, shape) != shape:
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(n != 1 and n != m for n, m in pairs):
         raise ValueError(f"cannot broadcast {x.shape} to {shape}")
     if x.op is BROADCAST:
         x = x.args[0]

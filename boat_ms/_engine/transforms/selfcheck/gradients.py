@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from mindspore import Tensor
@@ -16,7 +17,7 @@ from boat_ms._engine.frontend.batch import FlatBatch, copied, take_apart
 from boat_ms._engine.frontend.foreign import REMEDIES
 from boat_ms._engine.frontend.sandbox import Sandbox
 from boat_ms._engine.frontend.trace import Trace, UserFunction
-from boat_ms._engine.frontend.tracer import Site
+from boat_ms._engine.frontend.tracer import Site, Tracer
 from boat_ms._engine.ir import autodiff, foreign
 from boat_ms._engine.ir.graph import Node, Program, ordered, placeholder, rebuild, rewrite
 from boat_ms._engine.transforms.selfcheck import culprit, curvature, points, rounding, transformed
@@ -101,19 +102,21 @@ class _Check:
         #: The last trace that was made.
         self.trace: Trace = None  # type: ignore[assignment]
 
-    def retrace(self, data: list[Tensor], expected: Trace | None) -> tuple[np.ndarray, bool]:
-        """The eager value, and whether a replacement had a part in it."""
+    def retrace(self, data: list[Tensor], expected: Trace | None) -> tuple[np.ndarray, Tracer]:
+        """The value of a traced run, and its tracer."""
         self._sites: list[Site] = []
         self.trace, tracer, result = self._f.trace_copy(self._parts, data, KEY, sites=self._sites)
         if expected is not None and not same(expected, self.trace):
             raise frozen_error(self._f, "on a second run")
         leaves = [as_numpy(x).ravel() for x in tree.leaves(result, Tensor)]
-        return np.concatenate([np.zeros(0, "f"), *leaves]), tracer.box.replaced
+        return np.concatenate([np.zeros(0, "f"), *leaves]), tracer
 
     def at(self, data: list[Tensor], expected: Trace | None) -> str | None:
         """What is wrong at this point, if anything."""
-        value, replaced = self.retrace(data, expected)
-        f, trace, graph = self._f, self.trace, self.trace.graph
+        value, tracer = self.retrace(data, expected)
+        replaced, interpreted = tracer.box.replaced, tracer.interpreted
+        del tracer
+        f, trace, graph = replace(self._f, interpret=None), self.trace, self.trace.graph
         # Equal weights would hide the gradient of results with a fixed sum, such as a softmax.
         seed = placeholder("weights", graph.output.shape)
         weights = points.uniform(seed.shape, np.random.default_rng(0)) + np.ones(seed.shape, "f")
@@ -125,9 +128,11 @@ class _Check:
             return None
         if trace.transformed and (problem := self._wrong_transform(args)):
             return problem
-        grads = None if trace.transformed else self._eager_gradient(data, weights)
+        theirs = [] if trace.transformed else self._eager_results(data, weights)
+        if interpreted:
+            value = theirs[0] if theirs else _Check(f, self._parts).retrace(data, None)[0]
         ours = run(program, args)
-        if wrong := _disagreement(program, args, ours, [value, *(grads or ours[1:])]):
+        if wrong := _disagreement(program, args, ours, [value, *(theirs or ours)[1:]]):
             if wrong[0] == 0:
                 place = culprit.of_value(f, self._parts, data)
                 return f"the compiled value differs from the eager one{place}.\n{REMEDIES}"
@@ -171,14 +176,15 @@ class _Check:
                 )
         return None
 
-    def _eager_gradient(self, data: list[Tensor], weights: np.ndarray) -> Arrays | None:
+    def _eager_results(self, data: list[Tensor], weights: np.ndarray) -> Arrays:
+        """The value and the gradients, if MindSpore can take those."""
         f, batch = self._f, self._parts.rebuilt(copied(data))
         box = Sandbox(KEY, f.batch_norm, quick=True)
         try:
-            _, grads = eager.value_and_gradients(f, batch, KEY, Tensor(weights), box)
+            value, grads = eager.value_and_gradients(f, batch, KEY, Tensor(weights), box)
         except (RuntimeError, TypeError):  # MindSpore lacks a backward kernel, or one for this type
-            return None
-        return [g.asnumpy() for g in grads]
+            return []
+        return [x.asnumpy() for x in (value, *grads)]
 
     def _wrong_bprop(self, program: Program, args: Sequence[Value], ours: Arrays) -> str | None:
         output, seed = program.outputs[0], program.inputs[-1]

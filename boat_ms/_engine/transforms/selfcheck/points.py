@@ -35,7 +35,7 @@ def nearby(
     shares *= -reach
     shares += 1
     moved = np.resize(shares, values.shape)
-    zero = np.nonzero(values.reshape(-1) == 0)[0] if fill else []
+    zero = np.flatnonzero(values == 0 if fill else ())
     filling = (1 - moved.flat[zero]) / 2
     moved *= values
     moved.flat[zero] = filling
