@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 from mindspore.experimental import optim
 
+from boat_ms._mindspore import storage
 from boat_ms._mindspore.optimizers import registered_parameters
 from boat_ms._rules.schedules import Computed, Listed, Schedule, single
 from boat_ms._rules.stock import stock_attributes
@@ -63,7 +64,7 @@ class Family(ABC):
 
 
 def _assign(parameter: Parameter, value: float) -> None:
-    ops.assign(parameter, Tensor(value, parameter.dtype).reshape(parameter.shape))
+    storage.write(parameter, Tensor(value, parameter.dtype).reshape(parameter.shape))
 
 
 class Classic(Family):

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
+from boat_ms._mindspore import storage
 from boat_ms._rules.families import Classic, Family, Value
 from boat_ms._rules.schedules import Schedule
 from boat_ms._rules.settings import Settings
@@ -44,9 +45,9 @@ def _step_each_group(family: Classic, momenta: list[Value], gradients: tuple[Ten
     for group, momentum in zip(family.groups, momenta, strict=True):
         assert isinstance(momentum, float)
         for counter, value in before:
-            ops.assign(counter, value)
+            storage.write(counter, value)
         if (power := getattr(optimizer, "beta1_power", None)) is not None:
-            ops.assign(power, Tensor(momentum**step, power.dtype).reshape(power.shape))
+            storage.write(power, Tensor(momentum**step, power.dtype).reshape(power.shape))
         shadows = {name: tuple(value[i] for i in group) for name, value in per_parameter.items()}
         with _shadowed(optimizer, shadows | _momentum(family, momentum)):
             optimizer.construct(tuple(gradients[i] for i in group))

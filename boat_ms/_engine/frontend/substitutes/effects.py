@@ -80,7 +80,7 @@ def _mint_batch_norm(
     else:
         out, *rest = ops.BatchNorm(False, epsilon)(image, *affine, mean, variance)
     while box.outside and box.statistics:
-        ops.assign(*box.statistics.popitem()[1])
+        storage.write(*box.statistics.popitem()[1])
     return out.reshape(x.shape), *rest[2:]
 
 

@@ -95,7 +95,7 @@ def wrong_product(
 
 
 def _direction(value: Node, tile: Node) -> Node:
-    """As `points.direction`, but in the graph, where it is held only while it is needed."""
+    """In proportion to each entry. It is made in the graph, so is held only while it is needed."""
     repeated = p.broadcast(tile, (-(-value.size // max(tile.size, 1)), tile.size))
     factors = p.reshape(
         p.narrow(p.reshape(repeated, (repeated.size,)), 0, 0, value.size), value.shape

@@ -66,12 +66,3 @@ def arguments(f: UserFunction, trace: Trace, data: Sequence[Tensor]) -> list[Val
     """The values of the inputs of the trace's graph."""
     noise = Noise(KEY)
     return [*f.parameters, *data, *trace.captured, *(noise.draw(*draw) for draw in trace.draws)]
-
-
-def direction(value: Value, random: np.random.Generator) -> np.ndarray:
-    """Random, and in proportion to each entry."""
-    values = as_numpy(value)
-    found = uniform(values.shape, random).astype(values.dtype, copy=False)
-    found -= 0.5
-    found *= values
-    return found
