@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from boat_ms._engine.ir import factoring, vmap
 from boat_ms._engine.ir.graph import Node, Program, placeholder
 from boat_ms._engine.transforms import selfcheck
 from boat_ms._mindspore import pool
+from boat_ms._support.notice import NOTICE
 
 
 class Launcher:
@@ -18,7 +20,8 @@ class Launcher:
 
     def __init__(self, program: Program, tasks: tuple[int, ...], backend: Backend) -> None:
         self._program, self._tasks, self._backend = program, tasks, backend
-        self._executable = self._make(program.outputs)
+        with NOTICE.if_slow() if backend.compiled else contextlib.nullcontext():
+            self._executable = self._make(program.outputs)
         if backend.compiled:
             pool.trim()
         #: The length of each result's task axis, or 0.
@@ -43,10 +46,12 @@ class Launcher:
     def run(self, args: Sequence[Value], check: str | None) -> Sequence[Value]:
         """``check`` names the work for the self-check of the first run; None leaves that out."""
         if check is not None and not self._checked:
-            self._checked = selfcheck.executable(
-                self._program, self._executable, args, self._tasks, check, self._make
-            )
-        return self._executable.run(args)
+            with NOTICE.if_slow():
+                self._checked = selfcheck.executable(
+                    self._program, self._executable, args, self._tasks, check, self._make
+                )
+        results, NOTICE.spent = self._executable.run(args), 0
+        return results
 
 
 _cached = functools.lru_cache(maxsize=256)(Launcher)

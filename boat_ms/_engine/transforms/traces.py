@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import warnings
@@ -21,6 +22,7 @@ from boat_ms._engine.frontend.trace import Graph, Trace, UserFunction
 from boat_ms._engine.transforms import nested, selfcheck, shortcuts  # noqa: F401  (substitutes)
 from boat_ms._mindspore import capture, pool
 from boat_ms._support import checks
+from boat_ms._support.notice import NOTICE
 from boat_ms.errors import PerformanceWarning
 
 _MOST_TRACES, _MOST_GRAPHS = 128, 256
@@ -102,7 +104,8 @@ class TraceCache:
     def check_curvature(self, trace: Trace, parts: FlatBatch, places: Sequence[int]) -> None:
         """Check, once for each graph, the second derivatives along the parameters in ``places``."""
         if self._check and not self._graphs.get(trace.graph):
-            selfcheck.second_order(self.function, trace, parts.tensors(), places, self._forms)
+            with NOTICE.if_slow():
+                selfcheck.second_order(self.function, trace, parts.tensors(), places, self._forms)
             self._graphs[trace.graph] = True
 
     def guard(self, parts: FlatBatch) -> Callable[[], bool]:
@@ -132,7 +135,8 @@ class TraceCache:
             return old
         self._entries.pop(key, None)
         self._owners.check()
-        entry = self._entries[key] = self._trace(parts, cause, old)
+        with NOTICE.if_slow() if old is None else contextlib.nullcontext():
+            entry = self._entries[key] = self._trace(parts, cause, old)
         self._signature = parts.signature
         if len(self._entries) > _MOST_TRACES:
             self._entries.popitem(last=False)

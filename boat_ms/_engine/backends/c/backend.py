@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import pickle
-import time
 from dataclasses import dataclass
 from typing import Any
 
 from boat_ms._engine.backends.base import Backend
-from boat_ms._engine.backends.c import encoding, toolchain, windows
+from boat_ms._engine.backends.c import encoding, windows
 from boat_ms._engine.backends.c.background import Build
 from boat_ms._engine.backends.c.runner import Runner
 from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain, symbol, threads
@@ -33,19 +32,15 @@ class C(Backend):
         return windows.supports(node)
 
     def compile(self, program: Program) -> Runner:
-        tools, name, start = self.toolchain, digest(program), time.monotonic()
+        tools, name = self.toolchain, digest(program)
         key = name and cache.key("plan", tools.identity, name)
         stored = key and cache.get(key)
-        with toolchain.NOTICE.if_slow(start):
-            # The cache is as trusted as the libraries in it: only the user can write there.
-            plan, homes = (
-                pickle.loads(stored) if stored else (encoding.plan(program, tools.target), {})
-            )
+        # The cache is as trusted as the libraries in it: only the user can write there.
+        plan, homes = pickle.loads(stored) if stored else (encoding.plan(program, tools.target), {})
 
         def link() -> Any:
             try:
-                with toolchain.NOTICE.if_slow(start):
-                    kernels = tools.addresses(plan.kernels, homes)
+                kernels = tools.addresses(plan.kernels, homes)
             except CompilerError as error:
                 raise CompilerError(
                     f"A step could not be compiled: {error}\n"

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from boat_ms._support.notice import NOTICE
+
 T = TypeVar("T")
 
 # A fork must not copy the lock while a thread that it will lack holds it.
@@ -27,11 +29,16 @@ class Build(Generic[T]):
 
     def _attempt(self) -> None:
         with contextlib.suppress(Exception, KeyboardInterrupt):
-            self.result()
+            self._finish()
+
+    def _finish(self) -> T:
+        with _BUILDING:
+            if self._result is None:
+                self._result = self._build()
+            return self._result
 
     def result(self) -> T:
-        if self._result is None:
-            with _BUILDING:
-                if self._result is None:
-                    self._result = self._build()
-        return self._result
+        if self._result is not None:
+            return self._result
+        with NOTICE.if_slow():
+            return self._finish()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,9 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,30 +41,6 @@ class Target(NamedTuple):
     lanes: int
     #: The most vectors across a product's tile.
     widest: int
-
-
-class Notice:
-    """Says that a compile is taking long, once."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._given = seconds, False
-
-    @contextlib.contextmanager
-    def if_slow(self, start: float) -> Iterator[None]:
-        timer = threading.Timer(start + self._seconds - time.monotonic(), self._give)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-
-    def _give(self) -> None:
-        if not self._given:
-            self._given = True
-            print("boat_ms: compiling the step; later steps reuse it.", file=sys.stderr, flush=True)
-
-
-NOTICE = Notice(4)
 
 
 def threads() -> int:

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -14,11 +16,12 @@ import pytest
 
 from boat_ms._engine import backends
 from boat_ms._engine.backends import Executable
-from boat_ms._engine.backends.c import encoding, toolchain
+from boat_ms._engine.backends.c import encoding
 from boat_ms._engine.backends.c.backend import C
 from boat_ms._engine.backends.c.toolchain import CompilerError, Toolchain
 from boat_ms._engine.ir import primitives as p
 from boat_ms._engine.ir.graph import Program, placeholder
+from boat_ms._support.notice import NOTICE, Notice
 from boat_ms.errors import PerformanceWarning
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -124,11 +127,25 @@ def test_a_failed_compile_says_why_and_can_be_tried_again(
 def test_a_long_compile_says_so_once(wrapper, monkeypatch, capfd):
     backends_ = [C(Toolchain(wrapper.command)) for _ in range(2)]
     monkeypatch.setenv("BOAT_MS_CACHE", "0")
-    monkeypatch.setattr(toolchain, "NOTICE", toolchain.Notice(0.01))
+    monkeypatch.setattr(NOTICE, "seconds", 0.01)
+    monkeypatch.setattr(NOTICE, "given", False)
     wrapper.fault.write_text("sleep 0.05")
     for backend in backends_:
         assert_computes(backend)
     assert capfd.readouterr().err.count("compiling") == 1
+
+
+def test_short_parts_of_a_first_step_add_up_to_a_notice(capfd):
+    notice = Notice(60)
+    with notice.if_slow():
+        time.sleep(0.02)
+    assert not capfd.readouterr().err and notice.spent >= 0.02
+    notice.spent = 60
+    with notice.if_slow():
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join(5)
+    assert "compiling" in capfd.readouterr().err
 
 
 def test_any_temporary_folder_serves(wrapper, monkeypatch, tmp_path):
