@@ -59,10 +59,9 @@ def has_wrong_slope(program: Program, args: Sequence[Value], along: Sequence[Nod
         return False
     values = dict(zip(program.inputs, args, strict=True))
     moves = {x: placeholder(("direction", i), *x.kind) for i, x in enumerate(along)}
-    directions = [
-        points.nearby(values[x], random, True) * (points.uniform(x.shape, random) - 0.5)
-        for x in along
-    ]
+    directions = [points.nearby(values[x], random, True) for x in along]
+    for direction in directions:
+        direction *= points.uniform(direction.shape, random) - 0.5
     terms = [
         p.vdot(g, moves[x]) for x, g in zip(along, autodiff.gradient(total, along), strict=True)
     ]
