@@ -13,8 +13,8 @@ from boat_ms._engine.backends.interpreter import memory, shifts
 from boat_ms._engine.ir.graph import INDEX
 from boat_ms._engine.ir.primitives.windows import Window
 
-#: The entries in a block of patches.
-_BLOCK = 1 << 20
+#: The entries in a block of patches: about a core's cache, but enough patches to keep BLAS fast.
+_BLOCK, _LARGEST_BLOCK, _PATCHES = 1 << 18, 1 << 20, 512
 
 
 def _frame(like: np.ndarray, window: Window, fill: float) -> tuple[np.ndarray, np.ndarray]:
@@ -49,7 +49,9 @@ def _taps(windows: np.ndarray, window: Window) -> Iterator[np.ndarray]:
 def _blocks(windows: np.ndarray) -> Iterator[tuple[slice, ...]]:
     """Whole images, or lines of one. Each block is dense in an array of results."""
     images, lines = windows.shape[1:3]
-    count = max(_BLOCK * images * lines // windows.size, 1)
+    patch = math.prod(windows.shape[windows.ndim // 2 + 1 :])
+    entries = min(max(_BLOCK, _PATCHES * patch), _LARGEST_BLOCK)
+    count = max(entries * images * lines // windows.size, 1)
     each, step = max(count // lines, 1), min(count, lines)
     for n in range(0, images, each):
         for line in range(0, lines, step):
