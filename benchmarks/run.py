@@ -135,16 +135,15 @@ def workers(options: argparse.Namespace, peers: Path) -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    programs, times = Path(sys.executable).parent, []
+    programs = Path(sys.executable).parent
     msrun = [programs / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"]
     msrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     own = {"OMP_NUM_THREADS": "1", "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     with tempfile.TemporaryDirectory() as folder:
-        for launcher in [sys.executable], msrun:
-            command = [*launcher, HERE / "speed" / "shared.py", result := Path(folder, "seconds")]
-            env = environment(folder) | own
-            subprocess.run(command, env=env, cwd=folder, check=True, capture_output=True)
-            times.append(float(result.read_text()))
+        command = [*msrun, HERE / "speed" / "shared.py", result := Path(folder, "seconds")]
+        env = environment(folder) | own
+        subprocess.run(command, env=env, cwd=folder, check=True, capture_output=True)
+        times = json.loads(result.read_text())
     table("One thread each", "One worker, ms", "Two workers, ms", "Speed-up")
     row("maml-conv", *map(milliseconds, times), f"{times[0] / times[1]:.2f}")
 

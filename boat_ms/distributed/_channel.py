@@ -78,17 +78,21 @@ class Channel:
         """Every worker's value, which JSON can hold."""
         return [json.loads(row) for row in self.gather_bytes(place, json.dumps(value).encode())]
 
-    def sum(self, place: str, tensor: Tensor) -> Tensor:
-        """The sum of a float32 Tensor, the same to the last bit on every worker."""
-        place = f"{place} of shape {tensor.shape}"
-        if 4 * tensor.size > _ROOM:
-            self.gather_bytes(place)
+    def sum(self, place: str, tensor: Tensor, value: Any = None) -> tuple[Tensor, list[Any]]:
+        """The sum of a float32 Tensor, the same to the last bit on every worker.
+
+        Every worker's ``value`` comes with it, which saves the exchange of a `gather`.
+        """
+        message = json.dumps(value).encode()
+        entries = tensor.asnumpy().tobytes() if 4 * tensor.size <= _ROOM else b""
+        rows = self.gather_bytes(f"{place} of shape {tensor.shape}", entries + message)
+        values = [json.loads(row[len(entries) :]) for row in rows]
+        if tensor.size and not entries:
             with compiler.blocking():
-                return self._reduce(tensor)
-        rows = self.gather_bytes(place, tensor.asnumpy().tobytes())
+                return self._reduce(tensor), values
         with np.errstate(all="ignore"):
-            total = np.sum([np.frombuffer(row, np.float32) for row in rows], axis=0)
-        return Tensor.from_numpy(total.reshape(tensor.shape))
+            total = np.sum([np.frombuffer(row, np.float32, tensor.size) for row in rows], axis=0)
+        return Tensor.from_numpy(total.reshape(tensor.shape)), values
 
     def broadcast(self, place: str, data: bytes) -> bytes:
         """The first worker's data, of the same length as everyone's."""

@@ -57,8 +57,9 @@ class Communicator:
         """Every worker's value."""
         return [value]
 
-    def sum(self, place: str, tensor: Tensor) -> Tensor:
-        return tensor
+    def sum(self, place: str, tensor: Tensor, value: Any) -> tuple[Tensor, list[Any]]:
+        """The sum of all workers' Tensors, and every worker's value."""
+        return tensor, [value]
 
     def align(self, parameters: Iterable[Parameter]) -> None:
         """Take the first worker's values."""
@@ -107,8 +108,8 @@ class _Workers(Communicator):
     def gather(self, place: str, value: Any) -> list[Any]:
         return self._channel.gather(place, value)
 
-    def sum(self, place: str, tensor: Tensor) -> Tensor:
-        return self._channel.sum(place, tensor)
+    def sum(self, place: str, tensor: Tensor, value: Any) -> tuple[Tensor, list[Any]]:
+        return self._channel.sum(place, tensor, value)
 
     def align(self, parameters: Iterable[Parameter]) -> None:
         pairs = [(q, q.asnumpy()) for q in parameters]

@@ -33,7 +33,7 @@ class Summed(Objective):
         return {key: (q, self._sum("statistics", value)) for key, (q, value) in moved.items()}
 
     def _sum(self, place: str, own: Array) -> Array:
-        return lazy.array(self._channel.sum(place, (own * self._weight).tensor()))
+        return lazy.array(self._channel.sum(place, (own * self._weight).tensor())[0])
 
 
 def require_mean(function: UserFunction, parts: FlatBatch) -> None:

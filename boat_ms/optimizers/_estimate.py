@@ -180,10 +180,11 @@ def _pool(
 ) -> tuple[Sequence[Array], Figures]:
     """The hypergradient and the figures over the tasks of all workers."""
     communicator, space = outer.lifecycle.communicator, outer.space
-    rows = communicator.gather("the tasks' figures", [portion.weight, list(figures.values())])
+    own = [portion.weight, list(figures.values())]
     with lazy.session(compiled=False):
         share = (space.join(grads) * portion.weight).tensor()
-        grads = space.split(lazy.array(communicator.sum("the tasks' hypergradient", share)))
+        total, rows = communicator.sum("the tasks' hypergradient", share, own)
+        grads = space.split(lazy.array(total))
     return grads, {
         key: max(row[i] for _, row in rows)
         if key[1] in _WORST
