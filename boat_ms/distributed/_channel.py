@@ -21,7 +21,9 @@ from boat_ms.callbacks import CancelEpoch, CancelFit, CancelStep
 from boat_ms.errors import BoatRuntimeError, BoatValueError, CheckpointError, NonFiniteError
 
 _HEADER = struct.Struct("<III")  # the kind of failure, the place, the length of the message
-_ROOM = 4096
+#: A sum of up to this many entries travels in a frame, which has room for a short message too.
+_FRAMED = 1024
+_ROOM = 4 * _FRAMED + 1024
 # What is raised on the other workers for each kind. Of several, the first in this list wins.
 _FAILURES: tuple[type[BaseException], ...] = (
     KeyboardInterrupt,
@@ -83,11 +85,11 @@ class Channel:
 
         Every worker's ``value`` comes with it, which saves the exchange of a `gather`.
         """
-        message = json.dumps(value).encode()
-        entries = tensor.asnumpy().tobytes() if 4 * tensor.size <= _ROOM else b""
+        message, framed = json.dumps(value).encode(), tensor.size <= _FRAMED
+        entries = tensor.asnumpy().tobytes() if framed else b""
         rows = self.gather_bytes(f"{place} of shape {tensor.shape}", entries + message)
         values = [json.loads(row[len(entries) :]) for row in rows]
-        if tensor.size and not entries:
+        if not framed:
             with compiler.blocking():
                 return self._reduce(tensor), values
         with np.errstate(all="ignore"):
